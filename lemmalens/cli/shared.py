@@ -1,0 +1,74 @@
+"""The options and the printing that commands share."""
+
+import sys
+import textwrap
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from lemmalens.core.documents import to_json
+from lemmalens.core.files import check_folder
+
+if TYPE_CHECKING:
+    from lemmalens.core.claims import Claim
+    from lemmalens.reports.report import Report
+
+# While a command runs, whatever users' code and libraries print goes to standard error; results go here.
+results_stream: ContextVar[TextIO] = ContextVar("results_stream")
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Where a command registers itself: `lemmalens X`, `lemmalens study X` or `lemmalens optimum X`."""
+
+    root: typer.Typer
+    study: typer.Typer
+    optimum: typer.Typer
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31, help="Seed of every random draw.")]
+Out = Annotated[Path, typer.Option(help="Folder to write: new, empty, or from an earlier run.")]
+OptionalOut = Annotated[Path | None, typer.Option(help="Also write a report to this folder.")]
+TaskName = Annotated[str, typer.Argument(metavar="TASK", help="A built-in task, or path/to/file.py:name.")]
+Words = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Task parameters.")]
+Preset = Annotated[str, typer.Option(help="quick, or full for the sizes of the published report.")]
+Workers = Annotated[int, typer.Option(min=1, max=512, help="Local processes to run jobs on.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run jobs on this Dask scheduler.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or mps.")]
+
+
+def emit(as_json: bool, document: Mapping[str, Any], text: str) -> None:
+    """Print a command's result, once."""
+    stream = results_stream.get(sys.stdout)
+    stream.write(to_json(document) if as_json else text.rstrip("\n") + "\n")
+    stream.flush()
+
+
+def check_run_folder(out: Path | None) -> None:
+    """Refuse a bad output folder before the work, not after it."""
+    if out is not None:
+        check_folder(out, "run")
+
+
+def describe_claim(claim: "Claim") -> str:
+    indent = " " * 14
+    statement = textwrap.fill(
+        claim.statement, 110, initial_indent=f"{claim.verdict:<14}", subsequent_indent=indent
+    )
+    return (
+        statement + "\n" + textwrap.fill(claim.finding, 110, initial_indent=indent, subsequent_indent=indent)
+    )
+
+
+def emit_report(report: "Report", out: Path | None, as_json: bool, lead: str = "") -> None:
+    """Save the report if asked to, then print its verdicts and its path. In JSON, its data is at top level."""
+    page = None if out is None else report.save(out)
+    document = {**report.data, "claims": report.claims, "warnings": report.warnings, "report": page}
+    parts = [lead or report.title, *map(describe_claim, report.claims)]
+    parts += [f"Warning: {warning}" for warning in report.warnings]
+    emit(as_json, document, "\n\n".join(parts + ([f"Report: {page}"] if page else [])))

@@ -1,0 +1,1 @@
+"""Compiled and hand-written weights, and the limits that a mask puts on any weights."""

@@ -1,0 +1,1 @@
+"""Verdicts, errors, intervals, masks, atomic files and progress."""

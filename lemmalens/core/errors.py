@@ -1,0 +1,35 @@
+"""The one error family, and the checks that every layer words alike."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LemmaLensError(Exception):
+    """A refusal. The message names the cause and the way out."""
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> LemmaLensError:
+    """The error for a name that does not exist, with the nearest ones that do."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=3, cutoff=0.6)
+    guess = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    choices = f" Choose from: {', '.join(names)}." if names else " There are none to choose from."
+    return LemmaLensError(f"Unknown {kind} {name!r}.{guess}{choices}")
+
+
+def require_choice(kind: str, name: object, valid: Iterable[str]) -> None:
+    names = list(valid)
+    if name not in names:
+        raise unknown_name(kind, name, names)
+
+
+def require_range(name: str, value: float, low: float, high: float | None = None) -> None:
+    """Refuse a value outside [low, high], or NaN."""
+    if not (value >= low and (high is None or value <= high)):
+        wanted = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
+        raise LemmaLensError(f"{name} must be {wanted}, but is {value}.")
+
+
+def require_positive(name: str, value: float) -> None:
+    if not 0 < value < float("inf"):
+        raise LemmaLensError(f"{name} must be a finite number above 0, but is {value}.")

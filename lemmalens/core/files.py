@@ -1,0 +1,134 @@
+"""Atomic writes that never touch what is not ours.
+
+A folder that we write holds a manifest of its kind and our files in it. Writing it again replaces those
+files and leaves all others alone.
+"""
+
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lemmalens.core.documents import read_document, to_json
+from lemmalens.core.errors import LemmaLensError
+
+MANIFEST = ".lemmalens.json"
+MANIFEST_VERSION = 1
+_WORK = ".work"
+_PARTIAL = ".partial-"
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` whole or not at all. The caller has made sure that the path is ours."""
+    partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_folder(folder: Path, kind: str) -> set[str]:
+    """Refuse an output folder that is not new, empty or ours; call it before long work. Returns our files."""
+    with _explained(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir():
+            raise LemmaLensError(f"{nearest} is a file, not a folder; choose another output folder.")
+        if not os.access(nearest, os.W_OK):
+            raise LemmaLensError(
+                f"There is no permission to write in {nearest}; choose another output folder."
+            )
+        if not (folder / MANIFEST).exists():
+            if folder.exists() and any(not entry.name.startswith(_PARTIAL) for entry in folder.iterdir()):
+                raise LemmaLensError(f"{folder} holds other files; choose a new or empty output folder.")
+            return set()
+    manifest = read_document(folder / MANIFEST, "folder manifest", MANIFEST_VERSION)
+    if manifest.get("kind") != kind:
+        raise LemmaLensError(f"{folder} holds a {manifest.get('kind')}, not a {kind}; choose another folder.")
+    # A manifest may come from a colleague, so it has no say over anything outside its folder.
+    root = folder.resolve()
+    return {name for name in map(str, manifest.get("files", [])) if root in (root / name).resolve().parents}
+
+
+def work_folder(folder: Path, kind: str) -> Path:
+    """A place inside an output folder for state that lets an interrupted run resume."""
+    _write_manifest(folder, kind, check_folder(folder, kind))
+    (folder / _WORK).mkdir(exist_ok=True)
+    return folder / _WORK
+
+
+@contextmanager
+def staged_folder(folder: Path, kind: str) -> Iterator[Path]:
+    """Yield an empty folder to write in. Only if the block ends well do its files replace ours in `folder`."""
+    earlier = check_folder(folder, kind)
+    was_there = folder.exists()
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=folder))
+        try:
+            yield staging
+            with _uninterrupted():
+                _move_in(staging, folder, kind, earlier)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            if not was_there and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _move_in(staging: Path, folder: Path, kind: str, earlier: set[str]) -> None:
+    names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
+    for name in sorted(names - earlier):
+        if os.path.lexists(folder / name):
+            raise LemmaLensError(
+                f"{folder / name} was not written by lemmalens; move it or choose another folder."
+            )
+    # Listed first, so that the files are still known as ours after a crash half-way.
+    _write_manifest(folder, kind, earlier | names)
+    for name in sorted(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(folder / name)
+    for name in earlier - names:
+        (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (folder / name).parent.rmdir()
+    _write_manifest(folder, kind, names)
+
+
+def _write_manifest(folder: Path, kind: str, names: set[str]) -> None:
+    manifest = {"format_version": MANIFEST_VERSION, "kind": kind, "files": sorted(names)}
+    write_atomically(folder / MANIFEST, to_json(manifest))
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise LemmaLensError(f"Cannot write {path}: {cause}; make room or choose another place.") from error
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,46 @@
+"""Load the object that `path/to/file.py:name` names. This runs the user's file, as they asked."""
+
+import hashlib
+import importlib.util
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from lemmalens.core.errors import LemmaLensError, unknown_name
+
+
+def is_reference(text: str) -> bool:
+    return ".py:" in text or text.endswith(".py")
+
+
+def load_reference(reference: str) -> Any:
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise LemmaLensError(f"{reference!r} names no object; write it as path/to/file.py:name.")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise LemmaLensError(f"There is no file {file}; check the path in {reference!r}.")
+    module_name = f"_lemmalens_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
+    module = sys.modules.get(module_name) or _run_file(path, module_name)
+    if not hasattr(module, name):
+        raise unknown_name(f"name in {file}", name, [key for key in vars(module) if not key.startswith("_")])
+    return getattr(module, name)
+
+
+def _run_file(path: Path, module_name: str) -> Any:
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    # The file may import its neighbours, which must not shadow installed packages.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        with redirect_stdout(sys.stderr):
+            spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[module_name]
+        raise LemmaLensError(
+            f"Running {path} raised {type(error).__name__}: {error}. Fix the file."
+        ) from error
+    return module

@@ -1,0 +1,1 @@
+"""Hooked models, their checkpoints and their training."""

@@ -1,0 +1,72 @@
+"""What every model shares: TransformerLens hooks, a frozen configuration, and checkpoints."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from transformer_lens import ActivationCache, HookedRootModule
+
+from lemmalens.core.errors import LemmaLensError, unknown_name
+from lemmalens.core.parameters import build
+from lemmalens.models.checkpoints import Checkpoint, check_tensors
+
+# Each costs a copy of the residual stream per head, so a cache holds them only when asked by name.
+_ON_REQUEST = ("hook_q_input", "hook_k_input", "hook_v_input")
+
+
+class HookedModel(HookedRootModule):
+    """A subclass names its `kind` and `config_type`, is built from a configuration alone, and calls `setup`.
+
+    `metadata` is JSON that travels with the weights.
+    """
+
+    kind: ClassVar[str]
+    config_type: ClassVar[type]
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.metadata: dict[str, Any] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def run_with_cache(self, *inputs: Any, names_filter: Any = None, **options: Any) -> tuple[Any, Any]:
+        """The output and an `ActivationCache`, which also takes short names such as `cache["pattern", 0]`."""
+        if names_filter is None:
+            names_filter = [name for name in self.hook_dict if not name.endswith(_ON_REQUEST)]
+        elif not callable(names_filter):
+            for name in [names_filter] if isinstance(names_filter, str) else names_filter:
+                self._require_hook(name)
+        output, cache = super().run_with_cache(*inputs, names_filter=names_filter, **options)
+        return output, ActivationCache(cache, self, has_batch_dim=not options.get("remove_batch_dim"))
+
+    def _enable_hook_with_name(self, name: str, hook: Any, dir: Any) -> None:
+        self._require_hook(name)
+        super()._enable_hook_with_name(name, hook, dir)
+
+    def _require_hook(self, name: str) -> None:
+        if name not in self.hook_dict:
+            layer = name.rpartition("hook_")[0]
+            raise unknown_name("hook", name, [key for key in self.hook_dict if key.startswith(layer)][:30])
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.kind, dataclasses.asdict(self.cfg), dict(self.state_dict()), self.metadata)
+
+    def save(self, folder: str | Path) -> None:
+        self.checkpoint().save(Path(folder))
+
+    def load_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        check_tensors(tensors, self.state_dict())
+        self.load_state_dict(tensors)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        if checkpoint.kind != cls.kind:
+            raise LemmaLensError(f"This needs a model of kind {cls.kind!r}, not {checkpoint.kind!r}.")
+        model = cls(build(cls.config_type, checkpoint.config, "model"))
+        model.load_weights(checkpoint.tensors)
+        model.metadata = checkpoint.metadata
+        return model

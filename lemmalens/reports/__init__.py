@@ -1,0 +1,1 @@
+"""A report as data, and its HTML, Markdown and JSON forms."""

@@ -1,0 +1,1 @@
+"""Data, exact optima and classical baselines, in NumPy and SciPy."""

@@ -1,0 +1,47 @@
+import json
+import os
+from dataclasses import dataclass
+
+# Test processes run side by side, one a core; set before NumPy and torch load.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+from jaxtyping import install_import_hook
+
+# Tensor shapes in signatures are enforced in tests only, so users pay nothing for them.
+install_import_hook(
+    ["lemmalens.models", "lemmalens.tasks", "lemmalens.probes"],
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in this process, in an empty folder: `cli("data ar --out", path)`."""
+    from lemmalens.cli.app import run
+
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(words, *more):
+        capsys.readouterr()
+        status = run([*words.split(), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return invoke
