@@ -57,12 +57,8 @@ def check_run_folder(out: Path | None) -> None:
 
 def describe_claim(claim: "Claim") -> str:
     indent = " " * 14
-    statement = textwrap.fill(
-        claim.statement, 110, initial_indent=f"{claim.verdict:<14}", subsequent_indent=indent
-    )
-    return (
-        statement + "\n" + textwrap.fill(claim.finding, 110, initial_indent=indent, subsequent_indent=indent)
-    )
+    statement = textwrap.fill(claim.statement, 110, initial_indent=f"{claim.verdict:<14}", subsequent_indent=indent)
+    return statement + "\n" + textwrap.fill(claim.finding, 110, initial_indent=indent, subsequent_indent=indent)
 
 
 def emit_report(report: "Report", out: Path | None, as_json: bool, lead: str = "") -> None:

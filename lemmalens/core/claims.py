@@ -52,9 +52,7 @@ class Claim:
         ):
             missing.append("a counterexample or an interval")
         if missing:
-            raise LemmaLensError(
-                f"The claim {self.id!r} cannot be {self.verdict} without {', '.join(missing)}."
-            )
+            raise LemmaLensError(f"The claim {self.id!r} cannot be {self.verdict} without {', '.join(missing)}.")
 
     @property
     def holds(self) -> bool:
@@ -94,9 +92,7 @@ class Claim:
             return cls(id, statement, Verdict.REFUTED, finding, evidence, source)
         if size < 1:
             needs = "A domain with at least one input."
-            return cls.undecided(
-                id, statement, would_decide=needs, finding=finding, source=source, **evidence
-            )
+            return cls.undecided(id, statement, would_decide=needs, finding=finding, source=source, **evidence)
         return cls(id, statement, Verdict.VERIFIED, finding, evidence, source)
 
     @classmethod
@@ -148,6 +144,4 @@ class Claim:
         source: str | None = None,
         **evidence: Any,
     ) -> "Claim":
-        return cls(
-            id, statement, Verdict.INCONCLUSIVE, finding, {"would_decide": would_decide, **evidence}, source
-        )
+        return cls(id, statement, Verdict.INCONCLUSIVE, finding, {"would_decide": would_decide, **evidence}, source)

@@ -35,9 +35,7 @@ def plain(value: Any) -> Any:
         listed = value.tolist()
         # A long double stays itself under tolist.
         return plain(float(listed) if type(listed) is type(value) else listed)
-    raise LemmaLensError(
-        f"A {type(value).__name__} cannot be stored as JSON; use numbers, text, lists or dicts."
-    )
+    raise LemmaLensError(f"A {type(value).__name__} cannot be stored as JSON; use numbers, text, lists or dicts.")
 
 
 def to_json(value: Any, indent: int | None = 2) -> str:
@@ -61,8 +59,6 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     except OSError as error:
         raise LemmaLensError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise LemmaLensError(
-            f"The {kind} {path} is damaged ({error}); restore it or make it again."
-        ) from error
+        raise LemmaLensError(f"The {kind} {path} is damaged ({error}); restore it or make it again.") from error
     check_version(document, path, kind, newest)
     return document

@@ -45,9 +45,7 @@ def check_folder(folder: Path, kind: str) -> set[str]:
         if not nearest.is_dir():
             raise LemmaLensError(f"{nearest} is a file, not a folder; choose another output folder.")
         if not os.access(nearest, os.W_OK):
-            raise LemmaLensError(
-                f"There is no permission to write in {nearest}; choose another output folder."
-            )
+            raise LemmaLensError(f"There is no permission to write in {nearest}; choose another output folder.")
         if not (folder / MANIFEST).exists():
             if folder.exists() and any(not entry.name.startswith(_PARTIAL) for entry in folder.iterdir()):
                 raise LemmaLensError(f"{folder} holds other files; choose a new or empty output folder.")
@@ -89,9 +87,7 @@ def _move_in(staging: Path, folder: Path, kind: str, earlier: set[str]) -> None:
     names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
     for name in sorted(names - earlier):
         if os.path.lexists(folder / name):
-            raise LemmaLensError(
-                f"{folder / name} was not written by lemmalens; move it or choose another folder."
-            )
+            raise LemmaLensError(f"{folder / name} was not written by lemmalens; move it or choose another folder.")
     # Listed first, so that the files are still known as ours after a crash half-way.
     _write_manifest(folder, kind, earlier | names)
     for name in sorted(names):

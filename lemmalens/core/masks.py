@@ -26,9 +26,7 @@ class Mask:
         if kind not in _FORMS:
             raise unknown_name("mask", text, _FORMS.values())
         if not (size.isdecimal() if ":" in _FORMS[kind] else not colon):
-            raise LemmaLensError(
-                f"Write the mask {text!r} as {_FORMS[kind]}, with a whole number for a letter."
-            )
+            raise LemmaLensError(f"Write the mask {text!r} as {_FORMS[kind]}, with a whole number for a letter.")
         if kind in ("window", "band"):
             require_range(f"The width of a {kind} mask", int(size), 1)
         return cls(kind, int(size or 0))

@@ -46,9 +46,7 @@ def _bar(label: str, total: int, done: int) -> Iterator[Callable[..., None]]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    name, status = (
-        TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")
-    )
+    name, status = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
     columns = (name, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), status)
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         row = bar.add_task(label, total=total, completed=done, status="")

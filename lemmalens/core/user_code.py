@@ -40,7 +40,5 @@ def _run_file(path: Path, module_name: str) -> Any:
             spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[module_name]
-        raise LemmaLensError(
-            f"Running {path} raised {type(error).__name__}: {error}. Fix the file."
-        ) from error
+        raise LemmaLensError(f"Running {path} raised {type(error).__name__}: {error}. Fix the file.") from error
     return module

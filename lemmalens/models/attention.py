@@ -46,9 +46,7 @@ class Attention(nn.Module):
             mixed = F.scaled_dot_product_attention(q, k, v, allowed[:, None], scale=1 / self.attn_scale)
         z = self.hook_z(rearrange(mixed, "batch head pos d_head -> batch pos head d_head"))
         if is_hooked(self.hook_result):
-            result = einsum(
-                z, self.W_O, "batch pos head d_head, head d_head d_model -> batch pos head d_model"
-            )
+            result = einsum(z, self.W_O, "batch pos head d_head, head d_head d_model -> batch pos head d_model")
             return self.hook_result(result).sum(2) + self.b_O
         return F.linear(z.flatten(2), self.W_O.flatten(0, 1).T, self.b_O)
 
@@ -59,9 +57,7 @@ def _project(
     bias: Float[Tensor, "head d_head"],
 ) -> Float[Tensor, "batch pos head d_head"]:
     if x.ndim == 4:
-        return (
-            einsum(x, weight, "batch pos head d_model, head d_model d_head -> batch pos head d_head") + bias
-        )
+        return einsum(x, weight, "batch pos head d_model, head d_model d_head -> batch pos head d_head") + bias
     matrix = rearrange(weight, "head d_model d_head -> d_model (head d_head)")
     return F.linear(x, matrix.T, bias.flatten()).unflatten(-1, bias.shape)
 

@@ -43,9 +43,7 @@ class Block(nn.Module):
         encoded_allowed: Bool[Tensor, "#batch 1 source"] | None = None,
     ) -> Float[Tensor, "batch pos d_model"]:
         resid = self.hook_resid_pre(resid)
-        resid = resid + self.hook_attn_out(
-            self.attn(*self._attention_inputs(resid), allowed, rotary_positions)
-        )
+        resid = resid + self.hook_attn_out(self.attn(*self._attention_inputs(resid), allowed, rotary_positions))
         if self.has_cross_attention:
             crossed = self.cross_attn(self.ln_cross(resid), encoded, encoded, encoded_allowed)
             resid = resid + self.hook_cross_attn_out(crossed)

@@ -33,9 +33,7 @@ class Checkpoint:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.tensors.items()}
         staging.mkdir(parents=True, exist_ok=True)
         (staging / WEIGHTS_FILE).write_bytes(save(tensors, {"format_version": str(FORMAT_VERSION)}))
-        (staging / CONFIG_FILE).write_text(
-            to_json({**header, "config": self.config, "metadata": self.metadata})
-        )
+        (staging / CONFIG_FILE).write_text(to_json({**header, "config": self.config, "metadata": self.metadata}))
 
     def save(self, folder: Path) -> None:
         with staged_folder(folder, FOLDER_KIND) as staging:
@@ -52,15 +50,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     document = read_document(folder / CONFIG_FILE, "checkpoint", FORMAT_VERSION)
     for key, wanted in (("lemmalens_model", str), ("config", dict), ("metadata", dict)):
         if not isinstance(document.get(key), wanted):
-            raise LemmaLensError(
-                f"{folder / CONFIG_FILE} has no valid {key!r}; restore it or save the model again."
-            )
+            raise LemmaLensError(f"{folder / CONFIG_FILE} has no valid {key!r}; restore it or save the model again.")
     try:
         tensors = load_file(folder / WEIGHTS_FILE)
     except (SafetensorError, OSError) as error:
-        raise LemmaLensError(
-            f"Cannot read {folder / WEIGHTS_FILE} ({error}); copy or save it again."
-        ) from error
+        raise LemmaLensError(f"Cannot read {folder / WEIGHTS_FILE} ({error}); copy or save it again.") from error
     return Checkpoint(document["lemmalens_model"], document["config"], tensors, document["metadata"])
 
 

@@ -17,9 +17,7 @@ from lemmalens.models.layers import Embed, PosEmbed, Unembed, norm
 
 
 def _stacked(part: str, name: str) -> property:
-    return property(
-        lambda model: torch.stack([getattr(getattr(block, part), name) for block in model.blocks])
-    )
+    return property(lambda model: torch.stack([getattr(getattr(block, part), name) for block in model.blocks]))
 
 
 class Transformer(HookedModel):
@@ -43,14 +41,10 @@ class Transformer(HookedModel):
         if cfg.positional == "learned":
             self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
         has_encoder = cfg.n_encoder_layers > 0
-        self.encoder: Any = nn.ModuleList(
-            Block(cfg, i, cfg.encoder_mask, False) for i in range(cfg.n_encoder_layers)
-        )
+        self.encoder: Any = nn.ModuleList(Block(cfg, i, cfg.encoder_mask, False) for i in range(cfg.n_encoder_layers))
         if has_encoder:
             self.ln_encoder = norm(cfg)
-        self.blocks: Any = nn.ModuleList(
-            Block(cfg, i, at_layer(cfg.mask, i), has_encoder) for i in range(cfg.n_layers)
-        )
+        self.blocks: Any = nn.ModuleList(Block(cfg, i, at_layer(cfg.mask, i), has_encoder) for i in range(cfg.n_layers))
         self.ln_final, self.unembed = norm(cfg), Unembed(cfg)
         self.setup()
 
@@ -106,9 +100,7 @@ class Transformer(HookedModel):
         inputs = self._checked(inputs)
         real = None if attention_mask is None else self._checked_mask(attention_mask, inputs)
         if positions is None:
-            counted = (
-                torch.ones(inputs.shape[:2], dtype=torch.bool, device=self.device) if real is None else real
-            )
+            counted = torch.ones(inputs.shape[:2], dtype=torch.bool, device=self.device) if real is None else real
             positions = (counted.cumsum(1) - 1).clamp(min=0)
         resid = self.hook_embed(self.embed(inputs))
         if self.cfg.positional == "learned":
@@ -163,18 +155,12 @@ class Transformer(HookedModel):
         split: int,
     ) -> Float[Tensor, "batch pos d_model"]:
         if not 0 < split < resid.shape[1]:
-            raise LemmaLensError(
-                f"source_length={split} leaves no source or no slot in {resid.shape[1]} positions."
-            )
+            raise LemmaLensError(f"source_length={split} leaves no source or no slot in {resid.shape[1]} positions.")
         source_real, slot_real = (None, None) if real is None else (real[:, :split], real[:, split:])
         encoded = self.run_blocks(self.encoder, resid[:, :split], source_real, positions[:, :split])
-        visible = (
-            torch.ones(1, split, dtype=torch.bool, device=self.device) if source_real is None else source_real
-        )
+        visible = torch.ones(1, split, dtype=torch.bool, device=self.device) if source_real is None else source_real
         cross_attention = {"encoded": self.ln_encoder(encoded), "encoded_allowed": visible[:, None]}
-        decoded = self.run_blocks(
-            self.blocks, resid[:, split:], slot_real, positions[:, split:], **cross_attention
-        )
+        decoded = self.run_blocks(self.blocks, resid[:, split:], slot_real, positions[:, split:], **cross_attention)
         return torch.cat([encoded, decoded], dim=1)
 
     def _checked(self, inputs: Any) -> Tensor:
@@ -183,23 +169,17 @@ class Transformer(HookedModel):
         try:
             tensor = torch.as_tensor(inputs, device=self.device)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise LemmaLensError(
-                f"The model takes {wanted}, but this input is no such array ({error})."
-            ) from error
+            raise LemmaLensError(f"The model takes {wanted}, but this input is no such array ({error}).") from error
         axes = 2 if cfg.d_vocab else 3
         tensor = tensor[None] if tensor.ndim == axes - 1 else tensor
         fits = not tensor.is_floating_point() if cfg.d_vocab else tensor.shape[-1:] == (cfg.d_input,)
         if tensor.ndim != axes or not fits or tensor.numel() == 0:
-            raise LemmaLensError(
-                f"The model takes {wanted}, but got {tensor.dtype} of shape {tuple(tensor.shape)}."
-            )
+            raise LemmaLensError(f"The model takes {wanted}, but got {tensor.dtype} of shape {tuple(tensor.shape)}.")
         if cfg.d_vocab is None:
             return tensor.to(self.W_E.dtype)
         for token in (int(tensor.min()), int(tensor.max())):
             if not 0 <= token < cfg.d_vocab:
-                raise LemmaLensError(
-                    f"The token id {token} is outside the vocabulary, 0 to {cfg.d_vocab - 1}."
-                )
+                raise LemmaLensError(f"The token id {token} is outside the vocabulary, 0 to {cfg.d_vocab - 1}.")
         return tensor.long()
 
     def _checked_mask(self, attention_mask: Any, inputs: Tensor) -> Bool[Tensor, "batch pos"]:

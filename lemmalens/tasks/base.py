@@ -30,9 +30,7 @@ class Batch:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Batch":
-        return Batch(
-            self.inputs[rows], self.targets[rows], {key: item[rows] for key, item in self.hidden.items()}
-        )
+        return Batch(self.inputs[rows], self.targets[rows], {key: item[rows] for key, item in self.hidden.items()})
 
 
 class Task(ABC):

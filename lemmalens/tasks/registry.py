@@ -38,7 +38,5 @@ def task(name: str, /, **parameters: Any) -> Task:
     if dataclasses.is_dataclass(cls):
         return build(cls, parameters, name)
     if parameters:
-        raise LemmaLensError(
-            f"The task {name} takes no parameters; make it a dataclass whose fields they are."
-        )
+        raise LemmaLensError(f"The task {name} takes no parameters; make it a dataclass whose fields they are.")
     return found if isinstance(found, Task) else cls()
