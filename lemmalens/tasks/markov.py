@@ -1,0 +1,165 @@
+"""Markov chains in context: n example chains and a query, all from one kernel that is drawn for the prompt."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from lemmalens.core.errors import LemmaLensError, require_range
+from lemmalens.tasks.base import Batch, Predictions, Task
+
+MAX_PROMPT_VALUES = 10_000_000
+
+
+@dataclass(frozen=True)
+class Markov(Task):
+    """Each position is one chain of d + 1 states, as numbers. The last is the query, with 0 for its label.
+
+    Each row of the kernel is Dirichlet(`alpha`). `alpha` is one number, one for each next state, or one for each
+    entry of the kernel, row by row. A chain starts in state 1 with probability `p`, and else in any other state
+    alike; `p` may also list every state's probability, and is uniform if left out. With `g`, context chains
+    start in state 1 with probability g[first state of the query].
+    """
+
+    name: ClassVar[str] = "markov"
+
+    d: int = 3
+    n: int = 100
+    states: int = 2
+    alpha: float | tuple[float, ...] = 1.0
+    p: float | tuple[float, ...] | None = None
+    g: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        require_range("d", self.d, 1, 500)
+        require_range("n", self.n, 1, 10**9)
+        require_range("states", self.states, 2, 100)
+        states = self.states
+        for name, sizes, low, high in (
+            ("alpha", (1, states, states**2), 1e-3, 10**6),
+            ("p", (1, states), 0, 1),
+            ("g", (states,), 0, 1),
+        ):
+            if getattr(self, name) is None:
+                continue
+            values = np.ravel(getattr(self, name)).tolist()
+            if len(values) not in sizes:
+                wanted = " or ".join(map(str, sizes))
+                raise LemmaLensError(f"With {states} states, {name} takes {wanted} numbers, but has {len(values)}.")
+            for value in values:
+                require_range(name, value, low, high)
+        if self.p is not None and np.size(self.p) > 1 and abs(np.sum(self.p) - 1) > 1e-6:
+            raise LemmaLensError(f"The probabilities in p must add up to 1, but add up to {np.sum(self.p):g}.")
+
+    @property
+    def length(self) -> int:
+        return self.n + 1
+
+    @property
+    def readout(self) -> Int[np.ndarray, " readout"]:
+        return np.array([self.n])
+
+    @property
+    def d_input(self) -> int:
+        return self.d + 1
+
+    @property
+    def prior(self) -> Float[np.ndarray, "state state"]:
+        """The Dirichlet parameter of each entry of the kernel."""
+        return np.resize(np.asarray(self.alpha, dtype=float), (self.states, self.states))
+
+    @property
+    def query_start(self) -> Float[np.ndarray, " state"]:
+        given = np.ones(self.states) if self.p is None else np.ravel(self.p).astype(float)
+        return given / given.sum() if len(given) > 1 else self._start(float(given[0]))
+
+    @property
+    def context_start(self) -> Float[np.ndarray, "state state"]:
+        """Row s is the law of a context chain's first state, given that the query starts in s."""
+        if self.g is None:
+            return np.tile(self.query_start, (self.states, 1))
+        return np.array([self._start(share) for share in self.g])
+
+    def _start(self, share: float) -> Float[np.ndarray, " state"]:
+        return np.where(np.arange(self.states) == 1, share, (1 - share) / (self.states - 1))
+
+    def sample_kernels(self, count: int, rng: np.random.Generator) -> Float[np.ndarray, "batch state state"]:
+        return np.stack([rng.dirichlet(row, size=count) for row in self.prior], axis=1)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        kernels = self.sample_kernels(count, rng)
+        batch = self.prompts(kernels[:, None], np.zeros((count, 1), dtype=int), rng)
+        return Batch(batch.inputs, batch.targets, {"kernel": kernels})
+
+    def prompts(
+        self,
+        kernels: Float[np.ndarray, "batch kernel state state"],
+        owners: Int[np.ndarray, "batch chain"],
+        rng: np.random.Generator,
+    ) -> Batch:
+        """Prompts in which chain i follows `kernels[owners[i]]`; one owner stands for every chain."""
+        if self.length * self.d_input > MAX_PROMPT_VALUES:
+            raise LemmaLensError(f"A sampled prompt holds at most {MAX_PROMPT_VALUES:,} states; lower n or d.")
+        count, shape = len(kernels), (len(kernels), self.length)
+        chains = np.zeros((self.d + 1, *shape), dtype=np.int8)
+        query_first = rng.choice(self.states, size=count, p=self.query_start)
+        edges = self.context_start.cumsum(1)[query_first, None, :-1]
+        chains[0] = (rng.random(shape)[..., None] >= edges).sum(-1)
+        chains[0, :, -1] = query_first
+        edges = kernels.cumsum(-1).reshape(-1, self.states).T[:-1].copy()
+        offsets = (np.arange(count)[:, None] * kernels.shape[1] + owners) * self.states
+        for time in range(self.d):
+            rows, draws = offsets + chains[time], rng.random(shape)
+            for edge in edges:
+                chains[time + 1] += draws >= edge[rows]
+        inputs = np.moveaxis(chains, 0, -1).astype(float, order="C")
+        targets = inputs[:, -1, -1:].copy()
+        inputs[:, -1, -1] = 0
+        return Batch(inputs, targets)
+
+    def posterior(self, batch: Batch) -> Float[np.ndarray, "batch state"]:
+        """The Bayes law of the query's label: the prior plus the transitions seen out of the query's last state."""
+        chains = batch.inputs.astype(np.int8)
+        last = chains[:, -1, -2]
+        seen = chains[:, :, :-1] == last[:, None, None]
+        seen[:, -1, -1] = False
+        counts = [(seen & (chains[:, :, 1:] == state)).sum((1, 2)) for state in range(self.states)]
+        weights = np.stack(counts, axis=1) + self.prior[last]
+        return weights / weights.sum(1, keepdims=True)
+
+    def known_law(self, batch: Batch) -> Float[np.ndarray, "batch state"]:
+        """The law of the query's label for one who is told the kernel."""
+        return batch.hidden["kernel"][np.arange(len(batch)), batch.inputs[:, -1, -2].astype(int)]
+
+    def predictors(self, batch: Batch) -> dict[str, Predictions]:
+        values = np.arange(self.states, dtype=float)[:, None]
+        return {
+            "bayes": self.posterior(batch) @ values,
+            "mean label": batch.inputs[:, :-1, -1].mean(1, keepdims=True),
+            "last state": batch.inputs[:, -1, -2:-1],
+        }
+
+    def optimal_risk(self) -> float | None:
+        from lemmalens.tasks.markov_optimum.ceilings import exact_bayes
+
+        ceiling = exact_bayes(self)
+        return None if ceiling is None else ceiling.mse
+
+    def patterns(self, batch: Batch) -> dict[str, Float[np.ndarray, "batch query key"]]:
+        """Earlier chains whose last input equals this chain's: their labels are draws from the same kernel row."""
+        last = batch.inputs[:, :, -2]
+        match = np.tril(last[:, :, None] == last[:, None, :], -1)
+        return {"same last input": match / match.sum(-1, keepdims=True).clip(min=1)}
+
+    def latents(self, batch: Batch) -> dict[str, Shaped[np.ndarray, "batch pos ..."]]:
+        last = batch.inputs[:, :, -2].astype(int)
+        means = batch.hidden["kernel"] @ np.arange(self.states)
+        return {"last input": last, "mean next state": np.take_along_axis(means, last, axis=1)}
+
+    def nearest_state(self, predictions: Float[np.ndarray, "*batch"]) -> Float[np.ndarray, "*batch"]:
+        """Accuracy compares this with the label."""
+        return np.rint(predictions).clip(0, self.states - 1)
+
+
+TASKS = (Markov,)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+from lemmalens.core.errors import LemmaLensError
+from lemmalens.models.checkpoints import read_checkpoint
+from lemmalens.models.lsa import LinearAttention, LsaConfig, lsa_for
+from lemmalens.models.lsa_fitting import GramData, fit_lbfgs, predict
+from lemmalens.models.lsa_forms import gram_of, textbook
+from lemmalens.tasks.bilinear import QuadraticLoss, best_layer, features, grams, phi
+from lemmalens.tasks.markov import Markov
+
+
+def prompts(d=4):
+    inputs = torch.randn(7, 11, d + 1, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    inputs[:, -1, -1] = 0
+    return inputs
+
+
+@pytest.mark.parametrize("form", ["dense", "structured"])
+@pytest.mark.parametrize("layers", [1, 2, 5])
+def test_every_form_equals_the_textbook_one(form, layers):
+    model = LinearAttention(LsaConfig(4, layers, form, n_seeds=3)).randomise([5, 6, 7], 0.2)
+    inputs = prompts()
+    expected = textbook(model.matrices(), inputs)
+    torch.testing.assert_close(model(inputs), expected, rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(model.from_gram(gram_of(inputs), inputs[:, -1, :-1]), expected[:, -1])
+    torch.testing.assert_close(model.member(1).run_with_cache(inputs)[0], expected[..., 1:2])
+
+
+def test_one_layer_is_linear_in_the_features():
+    model = LinearAttention(LsaConfig(4)).randomise(0)
+    b, A = (weight[0].detach().numpy() for weight in model.factors()[0])
+    expected = features(*grams(prompts().numpy())) @ phi(b, A).ravel()
+    np.testing.assert_allclose(model(prompts())[:, -1, 0].detach(), expected)
+
+
+def test_an_edit_at_any_hook_changes_the_output():
+    model = LinearAttention(LsaConfig(4, 2)).randomise(0, 0.3)
+    for name in model.hook_dict:
+        edited = model.run_with_hooks(prompts(), fwd_hooks=[(name, lambda value, hook: value * 0.5)])
+        assert not torch.allclose(edited[:, -1], model(prompts())[:, -1]), name
+
+
+def test_checkpoints_and_written_weights_round_trip(tmp_path):
+    model = lsa_for(Markov(d=4), 2, 3, form="structured")
+    model.save(tmp_path / "model")
+    loaded = LinearAttention.from_checkpoint(read_checkpoint(tmp_path / "model"))
+    assert torch.equal(loaded(prompts()), model(prompts()))
+    for weights in (model.factors(), model.matrices()):
+        written = LinearAttention.from_weights(*(torch.cat(part).detach() for part in zip(*weights, strict=True)))
+        torch.testing.assert_close(written(prompts()), model(prompts()))
+
+
+def test_refusals():
+    with pytest.raises(LemmaLensError, match="made for d=3"):
+        lsa_for(Markov(d=3))(prompts(4))
+    with pytest.raises(LemmaLensError, match="member"):
+        lsa_for(Markov(d=4), seed=[0, 1]).run_with_cache(prompts())
+    with pytest.raises(LemmaLensError, match="structured"):
+        lsa_for(Markov(), form="structure")
+
+
+def test_lbfgs_reaches_the_optimum_of_its_sample_and_seeds_are_independent():
+    task = Markov(d=2, n=20)
+    data = GramData.sample(task, 2000, np.random.default_rng(0))
+    model = lsa_for(task, seed=[0, 1, 2, 3])
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight[3] *= 1e200
+    fit = fit_lbfgs(model, data, 150)
+    assert fit.diverged.tolist() == [False, False, False, True]
+    design = features(data.gram, data.query)
+    moments = (np.mean(data.targets**2), design.T @ data.targets / 2000, design.T @ design / 2000)
+    assert fit.losses[-1, :3].min() == pytest.approx(best_layer(QuadraticLoss.from_moments(*moments), 2).loss, rel=1e-6)
+    errors = np.square(predict(model, data)[:, :3] - data.targets[:, None]).mean(0)
+    np.testing.assert_allclose(errors, fit.losses[-1, :3])
+    alone = fit_lbfgs(lsa_for(task, seed=1), data, 15)
+    np.testing.assert_allclose(alone.losses[:, 0], fit.losses[:15, 1], rtol=1e-6)
