@@ -71,8 +71,7 @@ def train(
     after_step: Callable[[int], bool | None] | None = None,
 ) -> History:
     """Fit a model to a task, and record both in its metadata. The options are those of `fit`."""
-    model.metadata["task"] = {"name": task.name, "parameters": plain(task.parameters())}
-    model.metadata["training"] = asdict(recipe)
+    model.metadata |= provenance(task, recipe)
 
     def loss_on_fresh_batch(rng: np.random.Generator) -> Tensor:
         return task_loss(model, task, task.sample(recipe.batch_size, rng))
@@ -95,7 +94,7 @@ def fit(
     """
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, weight_decay=recipe.weight_decay, fused=True)
-    state_file = None if resume is None else resume / f"{_fingerprint(model, recipe)}.safetensors"
+    state_file = None if resume is None else resume / f"{fingerprint(model, recipe)}.safetensors"
     history = History(_restore(state_file, model, optimiser) if state_file and state_file.exists() else [])
     saved_at = time.monotonic()
     with progress("Training", recipe.steps, len(history.losses)) as advance:
@@ -146,9 +145,14 @@ def predict(model: nn.Module, task: Task, batch: Batch, chunk: int = 256) -> Flo
     return (outputs[..., 0] if task.answers is None else outputs.softmax(-1)).numpy()
 
 
-def _fingerprint(model: nn.Module, recipe: Recipe) -> str:
+def provenance(task: Task, recipe: Recipe) -> dict[str, object]:
+    return {"task": {"name": task.name, "parameters": plain(task.parameters())}, "training": asdict(recipe)}
+
+
+def fingerprint(model: nn.Module, *settings: object) -> str:
     """Names a run by all that decides it, so that another run's state is never taken up."""
-    digest = hashlib.sha256(to_json([recipe, getattr(model, "cfg", None), getattr(model, "metadata", None)]).encode())
+    described = [settings, getattr(model, "cfg", None), getattr(model, "metadata", None)]
+    digest = hashlib.sha256(to_json(described).encode())
     for weight in model.parameters():
         digest.update(weight.detach().cpu().numpy().tobytes() + bytes([weight.requires_grad]))
     return digest.hexdigest()[:24]

@@ -13,6 +13,7 @@ from lemmalens.core.errors import LemmaLensError
 from lemmalens.models.block import Block
 from lemmalens.models.config import TransformerConfig, at_layer
 from lemmalens.models.hooked import HookedModel
+from lemmalens.models.inputs import checked_inputs, checked_padding
 from lemmalens.models.layers import Embed, PosEmbed, Unembed, norm
 
 
@@ -97,8 +98,8 @@ class Transformer(HookedModel):
         source_length: int | None = None,
     ) -> Float[Tensor, "batch pos d_model"]:
         """The residual stream after the last layer, before the final norm."""
-        inputs = self._checked(inputs)
-        real = None if attention_mask is None else self._checked_mask(attention_mask, inputs)
+        inputs = checked_inputs(inputs, self.cfg.d_vocab, self.cfg.d_input, self.W_E)
+        real = None if attention_mask is None else checked_padding(attention_mask, inputs)
         if positions is None:
             counted = torch.ones(inputs.shape[:2], dtype=torch.bool, device=self.device) if real is None else real
             positions = (counted.cumsum(1) - 1).clamp(min=0)
@@ -162,31 +163,3 @@ class Transformer(HookedModel):
         cross_attention = {"encoded": self.ln_encoder(encoded), "encoded_allowed": visible[:, None]}
         decoded = self.run_blocks(self.blocks, resid[:, split:], slot_real, positions[:, split:], **cross_attention)
         return torch.cat([encoded, decoded], dim=1)
-
-    def _checked(self, inputs: Any) -> Tensor:
-        cfg = self.cfg
-        wanted = "token ids [batch, pos]" if cfg.d_vocab else f"vectors [batch, pos, {cfg.d_input}]"
-        try:
-            tensor = torch.as_tensor(inputs, device=self.device)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise LemmaLensError(f"The model takes {wanted}, but this input is no such array ({error}).") from error
-        axes = 2 if cfg.d_vocab else 3
-        tensor = tensor[None] if tensor.ndim == axes - 1 else tensor
-        fits = not tensor.is_floating_point() if cfg.d_vocab else tensor.shape[-1:] == (cfg.d_input,)
-        if tensor.ndim != axes or not fits or tensor.numel() == 0:
-            raise LemmaLensError(f"The model takes {wanted}, but got {tensor.dtype} of shape {tuple(tensor.shape)}.")
-        if cfg.d_vocab is None:
-            return tensor.to(self.W_E.dtype)
-        for token in (int(tensor.min()), int(tensor.max())):
-            if not 0 <= token < cfg.d_vocab:
-                raise LemmaLensError(f"The token id {token} is outside the vocabulary, 0 to {cfg.d_vocab - 1}.")
-        return tensor.long()
-
-    def _checked_mask(self, attention_mask: Any, inputs: Tensor) -> Bool[Tensor, "batch pos"]:
-        mask = torch.atleast_2d(torch.as_tensor(attention_mask, device=self.device))
-        if mask.shape != inputs.shape[:2] or ((mask != 0) & (mask != 1)).any():
-            raise LemmaLensError(
-                f"attention_mask must have shape {tuple(inputs.shape[:2])}, with 1 at real tokens and 0 at padding; "
-                f"it has shape {tuple(mask.shape)}. Other masks belong in the model's configuration."
-            )
-        return mask.bool()

@@ -29,6 +29,7 @@ class MarkovStream(Task):
         require_range("order", self.order, 1, 3)
         require_positive("alpha", self.alpha)
         require_range("length", self.length, self.order + 1, 100_000)
+        require_range("states times length", self.states * self.length, 0, 10_000_000)
 
     @property
     def symbols(self) -> tuple[str, ...]:
