@@ -8,8 +8,9 @@ from jaxtyping import Float
 
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.tasks.autoregression.mixture import Mixture
-from lemmalens.tasks.autoregression.moments import Moments, cubic_features, exact_moments, feature_count
-from lemmalens.tasks.autoregression.windows import gram
+from lemmalens.tasks.autoregression.moments import Moments, exact_moments, feature_count
+from lemmalens.tasks.autoregression.windows import hankel
+from lemmalens.tasks.bilinear import QuadraticLoss, features, grams
 
 RELATIVE_ERROR = 1e-6
 _LONG_PROMPTS = (20_000, 40_000, 80_000)
@@ -20,7 +21,7 @@ class LiftedBound:
     """The least gap of any linear rule on the cubic features."""
 
     gap: float
-    theta: Float[np.ndarray, " feature"]
+    loss: QuadraticLoss  # the gap of any such rule, as a sum of squares that double precision can search
     rank: int
     rounding_error: float
 
@@ -49,7 +50,8 @@ def lifted_bound(moments: Moments, n: int, window: int) -> LiftedBound:
     gap, error = float(moments.v - whitened @ whitened), moments.rounding_error(theta)
     if error > RELATIVE_ERROR * gap:
         raise _too_ill_conditioned(n)
-    return LiftedBound(gap, theta, rank, error)
+    loss = QuadraticLoss((factor.T * scale).astype(float), whitened.astype(float), gap)
+    return LiftedBound(gap, loss, rank, error)
 
 
 def _too_ill_conditioned(n: int) -> LemmaLensError:
@@ -65,7 +67,7 @@ def _rank(n: int, window: int) -> int:
     if n > 2 * window + 1:
         return count
     points = np.random.default_rng(0).standard_normal((2 * count, n))
-    return int(np.linalg.matrix_rank(cubic_features(gram(points, window), points[:, -window:])))
+    return int(np.linalg.matrix_rank(features(*grams(hankel(points, window)))))
 
 
 def cubic_floor(mixture: Mixture, n: int) -> float:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.tasks.autoregression.mixture import Mixture
 from lemmalens.tasks.autoregression.process import Process
+from lemmalens.tasks.bilinear import phi
 
 MAX_WINDOW = 10
 _MAX_WORK = 1e10  # multiplications, about a minute
@@ -20,38 +21,25 @@ _MAX_WORK = 1e10  # multiplications, about a minute
 
 @dataclass(frozen=True)
 class Moments:
-    """S = E[Z Z^T], r = E[Z x_(n+1)] and v = Var(Bayes forecast). Z runs over triu(G) by rows, with z fastest."""
+    """S = E[Z Z^T], r = E[Z x_(n+1)] and v = Var(Bayes forecast), in the order of `bilinear.features`."""
 
     S: Float[np.ndarray, "feature feature"]
     r: Float[np.ndarray, " feature"]
     v: np.longdouble
 
-    def gap(self, theta: Float[np.ndarray, " feature"]) -> float:
-        """The exact gap of the forecast theta . Z."""
+    def gap(self, b: Float[np.ndarray, " row"], A: Float[np.ndarray, "row window"]) -> float:
+        """The exact gap of the forecast b^T G A z."""
+        theta = phi(b.astype(np.longdouble), A).ravel()
         return float(theta @ self.S @ theta - 2 * theta @ self.r + self.v)
 
     def rounding_error(self, theta: Float[np.ndarray, " feature"]) -> float:
-        """An estimate of the rounding error in `gap(theta)`."""
+        """An estimate of the rounding error in the gap of the forecast theta . Z."""
         size = np.abs(theta) @ np.sqrt(np.diag(self.S))
         return float(4 * np.finfo(np.longdouble).eps * (size**2 + self.v))
 
 
 def feature_count(window: int) -> int:
     return window * (window + 1) * (window + 2) // 2
-
-
-def cubic_features(
-    gram: Float[np.ndarray, "batch row row"], z: Float[np.ndarray, "batch window"]
-) -> Float[np.ndarray, "batch feature"]:
-    rows, columns = np.triu_indices(gram.shape[1])
-    return (gram[:, rows, columns, None] * z[:, None, :]).reshape(len(z), -1)
-
-
-def coefficients(b: Float[np.ndarray, " row"], A: Float[np.ndarray, "row window"]) -> Float[np.ndarray, " feature"]:
-    """theta such that b^T G A z = theta . Z, in extended precision."""
-    products = b.astype(np.longdouble)[:, None, None] * A
-    rows, columns = np.triu_indices(len(b))
-    return (products[rows, columns] + (rows != columns)[:, None] * products[columns, rows]).ravel()
 
 
 def exact_moments(mixture: Mixture, n: int, window: int) -> Moments:
@@ -92,8 +80,8 @@ def _of_process(process: Process, n: int, window: int) -> Moments:
     S = np.einsum("ab,kl->akbl", second, toeplitz) + cross + cross.transpose(2, 3, 0, 1) + VSV + VSV.swapaxes(1, 3)
     r = mean[:, None] * ahead + Vc[..., -1]
     v = np.array(process.phi, dtype=np.longdouble) @ gamma[1 : process.order + 1]
-    S = S.reshape(len(flat), len(flat))
-    return Moments((S + S.T) / 2, r.ravel(), v)
+    S = S.transpose(1, 0, 3, 2).reshape(len(flat), len(flat))
+    return Moments((S + S.T) / 2, r.T.ravel(), v)
 
 
 def _gram_covariance(

@@ -4,21 +4,17 @@ import numpy as np
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lemmalens.tasks.bilinear import grams
+
 
 def hankel(series: Float[np.ndarray, "batch time"], window: int) -> Float[np.ndarray, "batch column row"]:
     """Each run of window + 1 values, then the query: the last `window` values and a 0 where the answer goes."""
     return sliding_window_view(np.pad(series, ((0, 0), (0, 1))), window + 1, axis=1).copy()
 
 
-def gram(series: Float[np.ndarray, "batch time"], window: int) -> Float[np.ndarray, "batch row row"]:
-    """G, the mean outer product of the full windows."""
-    windows = sliding_window_view(series, window + 1, axis=1)
-    return np.einsum("bci,bcj->bij", windows, windows) / windows.shape[1]
-
-
 def least_squares_rule(series: Float[np.ndarray, "batch time"], window: int) -> Float[np.ndarray, "batch window"]:
     """Each prompt's own regression weights, oldest first; the shortest such weights if there are many."""
-    moments = gram(series, window)
+    moments = grams(hankel(series, window))[0]
     return (np.linalg.pinv(moments[:, :-1, :-1], rcond=1e-13, hermitian=True) @ moments[:, :-1, -1:])[..., 0]
 
 
