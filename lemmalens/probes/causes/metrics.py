@@ -1,0 +1,74 @@
+"""What an intervention is judged by: one number a prompt, from a few positions and outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lemmalens.core.errors import LemmaLensError
+from lemmalens.probes.subject import Subject
+from lemmalens.tasks.base import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """`score(values [batch, position, output], targets)` gives one number for each prompt.
+
+    Naming the `positions` and `outputs` that it reads (None is all outputs) spares the rest from being computed.
+    `targets` has one row for each prompt.
+    """
+
+    positions: tuple[int, ...]
+    outputs: tuple[int, ...] | None
+    targets: Tensor
+    score: Callable[[Tensor, Tensor], Tensor]
+
+
+def logit_difference(right: Any, wrong: Any, position: int = -1) -> Metric:
+    """The logit of each prompt's `right` token less that of its `wrong` one."""
+    right, wrong = np.atleast_1d(right), np.atleast_1d(wrong)
+    if right.ndim != 1 or right.shape != wrong.shape or {right.dtype.kind, wrong.dtype.kind} - {"i", "u"}:
+        raise LemmaLensError("Give one right and one wrong token id for each prompt, as two lists of equal length.")
+    outputs, columns = np.unique(np.stack([right, wrong], axis=1), return_inverse=True)
+    return Metric((position,), tuple(outputs.tolist()), torch.as_tensor(columns.reshape(-1, 2)), _difference)
+
+
+def task_loss(subject: Subject, batch: Batch) -> Metric:
+    """The task's loss. Where the Bayes predictor is known, it is the distance from that predictor instead.
+
+    The two differ by a constant in expectation, and the second is free of the noise of sampled targets.
+    """
+    positions, answers = tuple(subject.readout.tolist()), subject.vocabulary.answers
+    bayes = subject.task.predictors(batch).get("bayes")
+    if answers is None:
+        numbers = torch.tensor(batch.targets if bayes is None else bayes, dtype=torch.float32)
+        return Metric(positions, (0,), numbers[..., None], squared_error)
+    if bayes is None:
+        return Metric(positions, tuple(answers), torch.tensor(batch.targets).long(), _cross_entropy)
+    return Metric(positions, tuple(answers), torch.tensor(bayes, dtype=torch.float32), _divergence)
+
+
+def squared_error(
+    values: Float[Tensor, "batch position output"], targets: Float[Tensor, "batch position output"]
+) -> Float[Tensor, " batch"]:
+    """Summed over outputs and averaged over positions. A target of NaN is not scored."""
+    scored = ~targets.isnan()
+    errors = torch.where(scored, values - targets.nan_to_num(), 0).square()
+    return errors.sum((1, 2)) / scored.any(2).sum(1).clamp(min=1)
+
+
+def _difference(values: Tensor, columns: Tensor) -> Tensor:
+    pair = values[:, 0].gather(1, columns)
+    return pair[:, 0] - pair[:, 1]
+
+
+def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
+    return -logits.log_softmax(-1).gather(-1, classes[..., None]).mean((1, 2))
+
+
+def _divergence(logits: Tensor, probabilities: Tensor) -> Tensor:
+    return (torch.xlogy(probabilities, probabilities) - probabilities * logits.log_softmax(-1)).sum(-1).mean(1)

@@ -1,0 +1,150 @@
+"""Linear probes of the residual stream, scored on held-out prompts beside an untrained model and shuffled labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lemmalens.core.errors import LemmaLensError, require_range
+from lemmalens.probes.causes.experiments import Experiment
+from lemmalens.probes.causes.heads import attention_layers, require_one_stack
+from lemmalens.probes.labels import Labels
+from lemmalens.probes.ridge import Moments, fit_ridge, with_constant
+
+MIN_PROMPTS = 8
+# Two matrices of second moments are kept for each site.
+_MOMENT_BYTES = 2**29
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One quantity's probes. `errors` are mistaken classes or squared errors, summed over a held-out prompt.
+
+    `guessing` is the same for the commonest class or the mean. `best` is the site that won on validation prompts.
+    """
+
+    errors: Float[np.ndarray, "site prompt"]
+    guessing: Float[np.ndarray, " prompt"]
+    best: int
+
+    @property
+    def scores(self) -> Float[np.ndarray, " site"]:
+        """The share of guessing's error that the probe removes: 1 is exact, 0 is nothing. NaN if there is none."""
+        return 1 - self.errors.sum(1) / (self.guessing.sum() or np.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class Representations:
+    """Readings by quantity. `sites` are hook names, in running order."""
+
+    sites: list[str]
+    model: dict[str, Reading]
+    untrained: dict[str, Reading]
+    shuffled: dict[str, Reading]
+
+
+def probe_representations(
+    experiment: Experiment,
+    labels: Mapping[str, Any],
+    where: Any = None,
+    sites: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Representations:
+    """Fit on half of the prompts, choose penalty and site on a quarter, and score on the last quarter.
+
+    `labels` are arrays [batch, pos, ...]: integers are classes, floats are numbers. `where` [batch, pos] is True at
+    the positions to use, by default all but padding. The experiment's metric plays no part.
+    """
+    require_one_stack(experiment.model, "A linear probe")
+    require_range("The number of prompts", len(experiment), MIN_PROMPTS)
+    real = experiment.real.cpu().numpy()
+    if where is not None and np.shape(where) != real.shape:
+        raise LemmaLensError(f"`where` must have shape {real.shape}, not {np.shape(where)}.")
+    true = Labels.of(labels, real if where is None else real & np.asarray(where, dtype=bool))
+    sites = list(sites or residual_sites(experiment.model))
+    model, shuffled = _read(experiment, sites, [true, true.shuffled(np.random.default_rng(seed))])
+    with _untrained(experiment.model, seed):
+        (untrained,) = _read(experiment, sites, [true])
+    return Representations(sites, model, untrained, shuffled)
+
+
+def residual_sites(model: Any) -> list[str]:
+    """The embedding and the stream after each attention and MLP; in a deep or wide model, an even choice of them."""
+    layers, hooks = range(len(attention_layers(model))), model.hook_dict
+    sites = ["blocks.0.hook_resid_pre"]
+    for layer in layers:
+        if len(layers) < 10 and {f"blocks.{layer}.hook_mlp_out", f"blocks.{layer}.hook_resid_mid"} <= hooks.keys():
+            sites.append(f"blocks.{layer}.hook_resid_mid")
+        sites.append(f"blocks.{layer}.hook_resid_post")
+    count = min(len(sites), max(2, _MOMENT_BYTES // (16 * model.cfg.d_model**2)))
+    return [sites[round(index)] for index in np.linspace(0, len(sites) - 1, count)]
+
+
+def _read(experiment: Experiment, sites: list[str], label_sets: list[Labels]) -> list[dict[str, Reading]]:
+    count, where = len(experiment), label_sets[0].where
+    training, validation, test = slice(0, count // 2), slice(count // 2, 3 * count // 4), slice(3 * count // 4, count)
+    if not all(where[rows].any() for rows in (training, validation, test)):
+        raise LemmaLensError("Too few prompts have a labelled position to fit, tune and score a probe; give more.")
+
+    def stream(split: slice) -> Iterator[tuple[slice, list[Tensor]]]:
+        for chunk in experiment[split].chunks():
+            rows = slice(split.start + chunk.start, min(split.start + chunk.stop, split.stop))
+            kept = experiment[rows].record(sites)
+            yield rows, [kept[site].flatten(2).cpu()[torch.from_numpy(where[rows])] for site in sites]
+
+    moments = [[Moments() for _ in sites] for _ in range(2)]
+    for split, by_site in zip((training, validation), moments, strict=True):
+        for rows, states in stream(split):
+            targets = torch.cat([labels.targets(rows) for labels in label_sets], dim=1)
+            for sums, features in zip(by_site, states, strict=True):
+                sums.add(features, targets)
+
+    quantities = [(labels, name) for labels in label_sets for name in labels.names]
+    ends = np.cumsum([labels.width(name) for labels, name in quantities]).tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    fits = [fit_ridge(*pair, groups) for pair in zip(*moments, strict=True)]
+    mean = moments[0][0].xy[-1] / moments[0][0].xx[-1, -1]
+
+    errors: list[list[np.ndarray]] = [[] for _ in quantities]
+    for rows, states in stream(test):
+        outputs = [with_constant(features) @ weights for features, (weights, _) in zip(states, fits, strict=True)]
+        predictions = torch.stack([mean.expand_as(outputs[0]), *outputs]).numpy()
+        for found, (labels, name), columns in zip(errors, quantities, groups, strict=True):
+            found.append(labels.errors(name, rows, predictions[..., columns]))
+    tables = [np.concatenate(found, axis=1) for found in errors]
+    best = _first_good_sites(np.array([tuning for _, tuning in fits]), mean, moments[1][0], groups)
+    readings = iter(Reading(table[1:], table[0], int(site)) for table, site in zip(tables, best, strict=True))
+    return [{name: next(readings) for name in labels.names} for labels in label_sets]
+
+
+def _first_good_sites(tuning: np.ndarray, mean: Tensor, validation: Moments, groups: list[slice]) -> np.ndarray:
+    """A quantity stays readable once written, so near-ties go to the earliest site."""
+    guessing = mean * (validation.xx[-1, -1] * mean - 2 * validation.xy[-1])
+    gains = np.array([float(guessing[columns].sum()) for columns in groups]) - tuning
+    return (gains >= gains.max(0) - 0.005 * np.abs(gains.max(0))).argmax(0)
+
+
+@contextmanager
+def _untrained(model: Any, seed: int) -> Iterator[None]:
+    """Lend the model the weights that it might have started from. Swapping works on bridges, which cannot be copied."""
+    generator = torch.Generator().manual_seed(seed)
+    named = list(getattr(model, "original_model", model).named_parameters())
+    trained = [weight.data for _, weight in named]
+    try:
+        for name, weight in named:
+            last = name.rpartition(".")[2]
+            if last.startswith("b"):
+                weight.data = torch.zeros_like(weight)
+            elif weight.ndim == 1:
+                weight.data = torch.ones_like(weight)
+            else:
+                weight.data = (torch.randn(weight.shape, generator=generator) * 0.8 / model.cfg.d_model**0.5).to(weight)
+        yield
+    finally:
+        for (_, weight), data in zip(named, trained, strict=True):
+            weight.data = data

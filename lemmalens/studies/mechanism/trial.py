@@ -1,0 +1,121 @@
+"""The prompts and baselines that the mechanism sections share, sized by what a forward pass costs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+
+from lemmalens.core.errors import require_range
+from lemmalens.core.intervals import Interval
+from lemmalens.models.transformer import Transformer
+from lemmalens.probes import causes
+from lemmalens.probes.causes.heads import Head, all_heads
+from lemmalens.probes.causes.replacements import Replacement
+from lemmalens.probes.subject import Subject
+from lemmalens.tasks.base import Batch
+
+# Multiplications that all sections together aim to stay within; about 40 s of one processor core.
+_BUDGET = 1e12
+_FEWEST_PROMPTS, _MOST_PROMPTS = 8, 256
+_MOST_PATTERN_ENTRIES = 2**23
+GRADIENT_STEPS = 2
+# Sets these prompts apart from other draws made with the same seed.
+_STREAM = 0xCA05E
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    batch: Batch
+    experiment: causes.Experiment
+
+    @cached_property
+    def losses(self) -> Float[np.ndarray, " prompt"]:
+        return self.experiment.measure()
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """Whatever is chosen, the means included, is chosen on `selection` and judged on `confirmation`.
+
+    `runs` is how many passes over one of them the circuit search may take.
+    """
+
+    subject: Subject
+    seed: int
+    selection: Prompts
+    confirmation: Prompts
+    means: Replacement
+    runs: int
+
+    @classmethod
+    def of(cls, subject: Subject, seed: int, count: int | None = None) -> "Trial":
+        affordable = _BUDGET / _multiplications(subject)
+        if count is None:
+            most = min(_MOST_PROMPTS, affordable / 150, _MOST_PATTERN_ENTRIES / subject.length**2)
+            count = max(_FEWEST_PROMPTS, int(most))
+            runs = int(np.clip(affordable / count / 3, 8, 200))
+        else:
+            require_range("The number of prompts", count, _FEWEST_PROMPTS, 100_000)
+            runs = 200
+        batches = [subject.task.sample(count, np.random.default_rng([_STREAM, seed, part])) for part in (0, 1)]
+        selection, confirmation = (Prompts(batch, causes.task_experiment(subject, batch)) for batch in batches)
+        return cls(subject, seed, selection, confirmation, causes.mean_outputs(selection.experiment), runs)
+
+    def fresh(self, count: int) -> Batch:
+        return self.subject.task.sample(count, np.random.default_rng([_STREAM, self.seed, 2]))
+
+    @property
+    def count(self) -> int:
+        return len(self.selection.batch)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether ablating each head exactly would take more than the circuit search is given."""
+        return len(all_heads(self.subject.model)) > self.runs
+
+    @cached_property
+    def loss_name(self) -> str:
+        task = self.subject.task
+        if "bayes" in task.predictors(self.selection.batch[:1]):
+            return "squared distance from Bayes" if task.answers is None else "KL divergence from Bayes"
+        return "squared error" if task.answers is None else "cross-entropy"
+
+    @cached_property
+    def gap(self) -> float:
+        """How much the loss rises with every head ablated, on the selection prompts."""
+        return float((causes.run_circuit(self.selection.experiment, [], self.means) - self.selection.losses).mean())
+
+    @cached_property
+    def ablated(self) -> Float[np.ndarray, "prompt layer head"]:
+        """The loss on the selection prompts with each head ablated: exact, or in a costly model estimated."""
+        if self.is_costly:
+            return causes.attribute_each_head(self.selection.experiment, self.means, GRADIENT_STEPS)
+        return causes.patch_each_head(self.selection.experiment, self.means)
+
+    @property
+    def effects(self) -> Float[np.ndarray, "layer head"]:
+        return self.ablated.mean(0) - self.selection.losses.mean()
+
+    def leading_heads(self, count: int) -> list[Head]:
+        effects = self.effects
+        return sorted(all_heads(self.subject.model), key=lambda head: -effects[head])[:count]
+
+
+def share_interval(parts: np.ndarray, wholes: np.ndarray, level: float = 0.95) -> Interval:
+    """sum(parts) / sum(wholes) by the delta method, one pair a prompt. Unbounded if the whole might be 0."""
+    whole = Interval.of_mean(wholes, level)
+    if not whole.low > 0:
+        return Interval.of_mean(np.full(len(parts), np.nan), level)
+    share = parts.mean() / whole.estimate
+    return Interval.of_mean(share + (parts - share * wholes) / whole.estimate, level)
+
+
+def _multiplications(subject: Subject) -> float:
+    """In one prompt's forward pass. Embeddings cost nothing, and our own models unembed only the answers."""
+    model = subject.model
+    weights = sum(weight.numel() for weight in model.parameters())
+    if isinstance(model, Transformer):
+        weights = sum(weight.numel() for stack in (model.encoder, model.blocks) for weight in stack.parameters())
+    attention = 2 * subject.n_layers * subject.length * getattr(model.cfg, "d_model", 1)
+    return max(1, subject.length * (weights + attention))
