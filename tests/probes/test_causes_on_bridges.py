@@ -1,0 +1,80 @@
+"""The same probes on TransformerLens's own models, traps included."""
+
+import numpy as np
+import pytest
+import torch
+from transformer_lens import patching
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import lemmalens as ll
+from lemmalens.probes import causes, weights
+from lemmalens.probes.subject import bind
+from lemmalens.studies.mechanism import sections
+
+CLEAN = torch.randint(11, (3, 7), generator=torch.Generator().manual_seed(0))
+METRIC = causes.logit_difference([1, 1, 1], [2, 2, 2])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Rotary positions, RMS norms with gains, and two heads to each key."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    source = LlamaForCausalLM(LlamaConfig(vocab_size=11, num_key_value_heads=2, initializer_range=0.3, **shape))
+    for name, weight in source.named_parameters():
+        if "norm" in name:
+            weight.data += 0.3 * torch.randn_like(weight)
+    folder = tmp_path_factory.mktemp("llama")
+    source.save_pretrained(folder)
+    return ll.load(folder)
+
+
+def test_an_edit_that_the_native_model_discards_is_an_error():
+    shape = {"n_layers": 1, "d_model": 8, "n_heads": 2, "d_head": 4, "d_mlp": 8, "n_ctx": 7, "d_vocab": 11}
+    model = TransformerBridge.boot_native({**shape, "act_fn": "relu"})
+    edit = [("blocks.0.attn.hook_attn_scores", lambda value, hook: torch.zeros_like(value))]
+    assert torch.equal(model.run_with_hooks(CLEAN, fwd_hooks=edit), model(CLEAN))
+    with pytest.raises(ll.LemmaLensError, match="hook_attn_scores cannot take effect"):
+        causes.intervene(causes.experiment(model, CLEAN, METRIC), edit)
+
+
+def test_a_pattern_hook_that_fires_too_late_is_an_error(llama, monkeypatch):
+    """As on T5, where the hook is shown a pattern that attention has already used."""
+    point = llama.hook_dict["blocks.0.attn.hook_pattern"]
+    monkeypatch.setattr("lemmalens.probes.causes.experiments._live_hooks", {})
+    monkeypatch.setattr(point, "_call_impl", lambda value: (torch.nn.Module._call_impl(point, value), value)[1])
+    with pytest.raises(ll.LemmaLensError, match="hook_pattern cannot take effect"):
+        causes.put_pattern(causes.experiment(llama, CLEAN, METRIC), (0, 1), np.eye(7))
+
+
+def test_patching_equals_the_library_helper(llama):
+    experiment = causes.experiment(llama, CLEAN.flip(1), METRIC)
+    ours = causes.patch_each_head(experiment, causes.outputs_on(experiment, CLEAN)).mean(0)
+    theirs = patching.get_act_patch_attn_head_out_all_pos(
+        llama, CLEAN.flip(1), llama.run_with_cache(CLEAN)[1], lambda x: (x[:, -1, 1] - x[:, -1, 2]).mean()
+    )
+    assert ours == pytest.approx(theirs.numpy(), abs=1e-5) and np.ptp(ours) > 0.01
+
+
+def test_attributions_sum_to_the_logits(llama):
+    found = causes.attribute_outputs(causes.experiment(llama, CLEAN, METRIC))
+    assert found.parts.sum(0) == pytest.approx(llama(CLEAN)[:, -1:, 1:3].detach().numpy(), abs=1e-4)
+
+
+def test_a_head_is_given_the_values_of_its_own_group(llama):
+    cache = llama.run_with_cache(CLEAN)[1]
+    stream = cache["blocks.1.hook_resid_pre"]
+    values = stream / stream.square().mean(-1, keepdim=True).sqrt() @ weights.head_weights(llama, (1, 2)).value
+    assert torch.allclose(values, cache["blocks.1.attn.hook_v"][:, :, 1], atol=1e-3)
+
+
+def test_every_mechanism_section_runs_and_leaves_the_model_alone(llama):
+    before, data = llama(CLEAN), {}
+    subject = bind(llama, ll.task("markov-stream", length=8))
+    found = sections(subject, construction=subject, data=data, prompts=8)
+    assert not [section.text for section in found if "not apply" in section.text]
+    scores = data["representations"]["bayes_probabilities"]
+    assert not np.allclose(scores["model"][1:], scores["untrained"][1:])
+    assert all(row["nearest"] == row["constructed"] for row in data["weights_beside_construction"])
+    assert torch.equal(llama(CLEAN), before)
