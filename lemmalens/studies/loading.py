@@ -1,11 +1,25 @@
 """`ll.load`: one door for every kind of model."""
 
+import difflib
+import os
+import re
+import warnings
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lemmalens.core.errors import require_choice
-from lemmalens.models.checkpoints import read_checkpoint
+from torch import nn
+
+from lemmalens.core.errors import LemmaLensError, require_choice
+from lemmalens.models.checkpoints import is_checkpoint, read_checkpoint
+from lemmalens.models.devices import checked_device
+from lemmalens.models.hooked import HookedModel
+from lemmalens.models.loading.folders import checkpoints_in, is_huggingface, is_model
+from lemmalens.models.loading.memory import require_room
+from lemmalens.models.loading.settings import Settings
+from lemmalens.models.loading.state_dicts import from_module, from_weights
+from lemmalens.models.loading.weight_files import SUFFIXES, Weights, read_weights, unwrapped
 
 _KINDS = {
     "transformer": "models.transformer:Transformer",
@@ -13,10 +27,133 @@ _KINDS = {
     "lsa": "models.lsa:LinearAttention",
     "disentangled": "models.disentangled:Disentangled",
 }
+_KNOWN_HUB_NAMES = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SELF_DESCRIBED = "This model states its own configuration"
 
 
-def load(source: Any) -> Any:
-    checkpoint = read_checkpoint(Path(source))
+def load(
+    source: Any,
+    *,
+    heads: int | None = None,
+    activation: str | None = None,
+    normalization: str | None = None,
+    mask: str | None = None,
+    attention_scale: float | None = None,
+    tokenizer: Any = None,
+    bridge: bool = False,
+    device: str | None = None,
+) -> Any:
+    """A hooked model from a folder, a file, a Hugging Face name, a state dict or a live `nn.Module`.
+
+    Give `heads` to `attention_scale` only where the checkpoint does not record them; an error asks when it must.
+    `tokenizer` is a Hugging Face tokenizer, name or folder. `bridge` opens a GPT-2 with TransformerLens's bridge,
+    as other Hugging Face decoders always are. `model.metadata["source"]` says how the model was read.
+    """
+    target = None if device is None else checked_device(device)
+    model = open_model(source, Settings(heads, activation, normalization, mask, attention_scale), tokenizer, bridge)
+    for assumption in assumptions_of(model):
+        warnings.warn(assumption, stacklevel=2)
+    return model if target is None else model.to(target)
+
+
+def open_model(source: Any, settings: Settings, tokenizer: Any = None, bridge: bool = False) -> Any:
+    if isinstance(source, str | os.PathLike):
+        model = _open_name(os.fspath(source), settings, bridge)
+    else:
+        model = _open_object(source, settings, bridge)
+    if bridge and isinstance(model, HookedModel):
+        raise LemmaLensError("The bridge opens Hugging Face models only; leave out --bridge.")
+    if tokenizer is not None:
+        from lemmalens.models.loading.huggingface import attach_tokenizer, read_tokenizer
+
+        found = read_tokenizer(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+        if found is None:
+            raise LemmaLensError(f"No tokenizer was found at {tokenizer}; give a Hugging Face name or folder.")
+        attach_tokenizer(model, found)
+    return model
+
+
+def assumptions_of(model: Any) -> list[str]:
+    source = getattr(model, "metadata", {}).get("source")
+    return list(source.get("assumptions", ())) if isinstance(source, Mapping) else []
+
+
+def training_run(source: Any) -> list[Path]:
+    """The checkpoints of a folder that holds several; otherwise none."""
+    if not isinstance(source, str | os.PathLike):
+        return []
+    folder = Path(source).expanduser()
+    found = checkpoints_in(folder) if folder.is_dir() and not is_model(folder) else []
+    return found if len(found) > 1 else []
+
+
+def _open_object(source: Any, settings: Settings, bridge: bool) -> Any:
+    if isinstance(source, Mapping):
+        return from_weights(Weights(unwrapped(source)), settings)
+    if not isinstance(source, nn.Module):
+        raise LemmaLensError(f"A {type(source).__name__} is no model; give a path, a hub name or an nn.Module.")
+    source = getattr(source, "_orig_mod", source)
+    if isinstance(source, HookedModel) or hasattr(source, "original_model"):
+        settings.refuse_all(_SELF_DESCRIBED)
+        return source
+    if hasattr(source, "save_pretrained") and hasattr(source, "get_output_embeddings"):
+        from lemmalens.models.loading.huggingface import from_huggingface
+
+        settings.refuse_all(_SELF_DESCRIBED)
+        return from_huggingface(source, bridge)
+    return from_module(source, settings)
+
+
+def _open_name(name: str, settings: Settings, bridge: bool) -> Any:
+    path = Path(name).expanduser()
+    if not name or not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        if not _HUB_NAME.fullmatch(name) or path.suffix in SUFFIXES or ("/" in name and path.parent.is_dir()):
+            raise LemmaLensError(f"There is no model file or folder {name!r}{_nearest(name)}.")
+        return _open_huggingface(name, settings, bridge)
+    if path.is_file():
+        in_model_folder = path.name in ("config.json", "model.safetensors") and is_model(path.parent)
+        if not in_model_folder:
+            return from_weights(read_weights(path), settings)
+        path = path.parent
+    if is_checkpoint(path):
+        settings.refuse_all(_SELF_DESCRIBED)
+        return _open_ours(path)
+    if is_huggingface(path):
+        return _open_huggingface(str(path), settings, bridge)
+    found = checkpoints_in(path)
+    if not found:
+        raise LemmaLensError(f"{name} holds no model: no file ending in {', '.join(SUFFIXES)}, and no folder of one.")
+    if len(found) > 1:
+        raise LemmaLensError(f"{name} holds {len(found)} checkpoints; name one, such as {found[-1]}.")
+    return _open_name(str(found[0]), settings, bridge)
+
+
+def _open_ours(folder: Path) -> HookedModel:
+    require_room(sum(file.stat().st_size for file in folder.glob("*.safetensors")) // 4)
+    checkpoint = read_checkpoint(folder)
     require_choice("kind of model", checkpoint.kind, _KINDS)
     module, name = _KINDS[checkpoint.kind].split(":")
     return getattr(import_module(f"lemmalens.{module}"), name).from_checkpoint(checkpoint)
+
+
+def _open_huggingface(name: str, settings: Settings, bridge: bool) -> Any:
+    from lemmalens.models.loading.huggingface import DownloadError, from_pretrained
+
+    settings.refuse_all(_SELF_DESCRIBED)
+    try:
+        return from_pretrained(name, bridge)
+    except DownloadError as error:
+        raise LemmaLensError(
+            f"{name!r} is no local file or folder and could not be downloaded from Hugging Face, so check the name, "
+            f"your access to it and the network{_nearest(name)}."
+        ) from error
+
+
+def _nearest(name: str) -> str:
+    parent = Path(name).parent
+    local = [str(entry) for entry in parent.glob("*") if entry.is_dir() or entry.suffix in SUFFIXES]
+    names = {known: known for known in (*local, *_KNOWN_HUB_NAMES)}
+    names |= {known.partition("/")[2]: known for known in _KNOWN_HUB_NAMES}
+    close = [names[match] for match in difflib.get_close_matches(name, names, n=3, cutoff=0.7) if match != name]
+    return f" (the nearest known: {', '.join(dict.fromkeys(close))})" if close else ""

@@ -1,0 +1,1 @@
+"""Other people's checkpoints, opened as hooked models."""

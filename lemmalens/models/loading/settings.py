@@ -1,0 +1,70 @@
+"""What a checkpoint's shapes cannot tell, and so its own configuration or the user must."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range
+from lemmalens.core.masks import Mask
+from lemmalens.models.config import ACTIVATIONS
+
+NORMALIZATIONS = ("LN", "LNPre", "none")
+ACTIVATION_ALIASES = {
+    "gelu_pytorch_tanh": "gelu_new",
+    "gelu_fast": "gelu_new",
+    "gelu_accurate": "gelu_new",
+    "gelu_python_tanh": "gelu_new",
+    "gelu_python": "gelu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None is "not said". Attention scores are divided by `attention_scale`."""
+
+    heads: int | None = None
+    activation: str | None = None
+    normalization: str | None = None
+    mask: str | None = None
+    attention_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads is not None:
+            require_range("--heads", self.heads, 1)
+        if self.activation is not None:
+            require_choice("activation", self.activation, ACTIVATIONS)
+        if self.normalization is not None:
+            require_choice("normalization", self.normalization, NORMALIZATIONS)
+        if self.mask is not None:
+            Mask.parse(self.mask)
+        if self.attention_scale is not None:
+            require_positive("--attention-scale", self.attention_scale)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+
+    def refuse_all(self, reason: str) -> None:
+        if flags := [flag(name) for name in self.given()]:
+            raise LemmaLensError(f"{reason}; leave out {', '.join(flags)}.")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def ask_for(unknown: Mapping[str, str]) -> None:
+    """Refuse to go on without these settings; each maps to a hint."""
+    if unknown:
+        wanted = " and ".join(f"{flag(name)} ({hint})" for name, hint in unknown.items())
+        keywords = ", ".join(f"{name}=..." for name in unknown)
+        raise LemmaLensError(f"The weights do not tell everything: give {wanted}; in Python, {keywords}.")
+
+
+def agreed_heads(stored: Any, given: int | None) -> int | None:
+    if stored is not None and (not isinstance(stored, int) or stored < 1):
+        raise LemmaLensError(f"The checkpoint's configuration gives {stored!r} heads; repair it.")
+    if None not in (stored, given) and stored != given:
+        raise LemmaLensError(f"The checkpoint has {stored} heads, not {given}; leave out --heads.")
+    return stored or given

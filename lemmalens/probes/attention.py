@@ -1,0 +1,147 @@
+"""Every head against reference patterns. A pattern is reduced inside its hook, so none is kept."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import einsum
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lemmalens.core.intervals import Interval
+from lemmalens.core.masks import Mask
+from lemmalens.probes.subject import Subject
+from lemmalens.tasks.base import Batch
+
+PatternsOf = Callable[[Batch], Mapping[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class HeadScores:
+    """The share of a head's attention that falls on the reference's keys, averaged over the rows that it defines.
+
+    A key counts in proportion to the reference's weight on it, the heaviest in full. Chance is the score of even
+    attention over the keys that the mask shows. Prompts on which the reference says nothing are left out.
+    """
+
+    per_prompt: Float[np.ndarray, "prompt layer head"]
+    chance_per_prompt: Float[np.ndarray, " prompt"]
+    prompts: Bool[np.ndarray, " batch"]  # which of the batch were kept
+
+    @property
+    def mean(self) -> Float[np.ndarray, "layer head"]:
+        return self.per_prompt.mean(0, dtype=float)
+
+    @property
+    def chance(self) -> float:
+        return float(self.chance_per_prompt.mean())
+
+    @property
+    def excess_per_prompt(self) -> Float[np.ndarray, "prompt layer head"]:
+        """0 at chance and 1 for a perfect match; 0 throughout if chance leaves no room."""
+        room = 1 - self.chance
+        above = self.per_prompt - self.chance_per_prompt[:, None, None]
+        return above / room if room > 1e-4 else np.zeros_like(above)
+
+    @property
+    def excess(self) -> Float[np.ndarray, "layer head"]:
+        return self.excess_per_prompt.mean(0, dtype=float)
+
+    def interval(self, layer: int, head: int, level: float = 0.95) -> Interval:
+        """Of one head's excess."""
+        return Interval.of_mean(self.excess_per_prompt[:, layer, head], level)
+
+    def ranking(self) -> list[tuple[int, int]]:
+        """Every (layer, head), the best first."""
+        means = self.mean
+        return [divmod(int(index), means.shape[1]) for index in np.argsort(-means, axis=None, kind="stable")]
+
+
+@torch.no_grad()
+def head_scores(subject: Subject, batch: Batch, patterns: PatternsOf | None = None) -> dict[str, HeadScores]:
+    """Scores for each of the task's patterns, or of those that `patterns` gives. One forward pass a prompt."""
+    parts: dict[str, list[HeadScores]] = {}
+    for part in subject.chunks(batch) if subject.attention_layers else ():
+        references = (patterns or subject.task.patterns)(part)
+        for name, scores in _score_chunk(subject, part, references).items() if references else ():
+            parts.setdefault(name, []).append(scores)
+    return {
+        name: HeadScores(
+            np.concatenate([item.per_prompt for item in found]),
+            np.concatenate([item.chance_per_prompt for item in found]),
+            np.concatenate([item.prompts for item in found]),
+        )
+        for name, found in parts.items()
+        if any(len(item.per_prompt) for item in found)
+    }
+
+
+def attention_maps(
+    subject: Subject, batch: Batch, keep: int | None = None
+) -> Float[np.ndarray, "batch layer head q k"]:
+    """Every head's pattern by model position, cut to the first `keep` positions. For a few prompts only."""
+    maps: list[Tensor] = []
+
+    def record(pattern: Tensor, hook: Any, layer: str) -> None:
+        maps.append(_on_full_grid(pattern, layer, subject.length)[..., :keep, :keep].float().cpu().clone())
+
+    with torch.no_grad():
+        hooks = [(f"{layer}.hook_pattern", partial(record, layer=layer)) for layer in subject.attention_layers]
+        subject.run(subject.inputs(batch), hooks)
+    return torch.stack(maps, dim=1).numpy()
+
+
+def has_softmax_attention(subject: Subject, batch: Batch) -> bool:
+    """Whether attention rows are distributions. Linear attention's are not, and shares of them mean nothing."""
+    if not subject.attention_layers:
+        return False
+    maps = attention_maps(subject, batch[:1], keep=256)
+    return bool(maps.min() >= 0 and maps.sum(-1).max() < 1.01)
+
+
+def _score_chunk(subject: Subject, part: Batch, references: Mapping[str, np.ndarray]) -> dict[str, HeadScores]:
+    placed = np.stack([subject.model_pattern(np.asarray(pattern, dtype=float)) for pattern in references.values()])
+    weights = torch.from_numpy(placed).to(subject.device)
+    heaviest = weights.amax(-1, keepdim=True)
+    rows = (heaviest > 0).sum((-2, -1))
+    weights /= heaviest.clamp(min=1e-30) * rows.clamp(min=1)[..., None, None]
+    scores: list[Tensor] = []
+    chances: list[Tensor] = []
+
+    def reduce(pattern: Tensor, hook: Any, layer: str) -> None:
+        even = _even_attention(subject, layer, *pattern.shape[-2:]).to(weights)
+        pattern, even = (_on_full_grid(item, layer, subject.length) for item in (pattern.float(), even))
+        scores.append(einsum(pattern, weights, "batch head q k, name batch q k -> name batch head"))
+        chances.append(einsum(even, weights, "q k, name batch q k -> name batch"))
+
+    hooks = [(f"{layer}.hook_pattern", partial(reduce, layer=layer)) for layer in subject.attention_layers]
+    subject.run(subject.inputs(part), hooks)
+    # Where layers have different masks, the highest chance level serves for all.
+    stacked, chance = torch.stack(scores, dim=2).cpu().numpy(), torch.stack(chances).amax(0).cpu().numpy()
+    defined = (rows > 0).cpu().numpy()
+    return {
+        name: HeadScores(stacked[i, defined[i]], chance[i, defined[i]], defined[i]) for i, name in enumerate(references)
+    }
+
+
+def _even_attention(subject: Subject, layer: str, queries: int, keys: int) -> Float[Tensor, "q k"]:
+    if layer.endswith("cross_attn"):
+        return torch.full((queries, keys), 1 / keys)
+    block = subject.model.get_submodule(layer.rpartition(".")[0])
+    mask = getattr(block, "mask", None) or getattr(subject.model.cfg, "mask", "causal")
+    allowed = torch.from_numpy(Mask.parse(str(mask)).allowed(keys))[-queries:]
+    return allowed / allowed.sum(-1, keepdim=True)
+
+
+def _on_full_grid(pattern: Float[Tensor, "*batch q k"], layer: str, length: int) -> Float[Tensor, "*batch pos pos"]:
+    """An encoder's positions come first and a decoder's last; cross-attention runs from the last to the first."""
+    rows, columns = (length - size for size in pattern.shape[-2:])
+    if not rows and not columns:
+        return pattern
+    if layer.startswith("encoder"):
+        return F.pad(pattern, (0, columns, 0, rows))
+    return F.pad(pattern, (0, columns, rows, 0) if layer.endswith("cross_attn") else (columns, 0, rows, 0))

@@ -1,0 +1,160 @@
+"""What a model predicts, beside the task's reference predictors: by prompt, by position and by layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.special import xlogy
+from torch import Tensor
+
+from lemmalens.core.errors import LemmaLensError
+from lemmalens.core.progress import progress
+from lemmalens.models.transformer import Transformer
+from lemmalens.probes.subject import Outputs, Subject
+from lemmalens.tasks.base import Batch, Predictions, Task
+
+MODEL, CHANCE = "model", "chance"
+_CHANCE_POSITIONS = 200_000
+
+
+class Tally:
+    """Values by prompt and read-out, kept as a mean for each prompt and as sums for each read-out."""
+
+    def __init__(self) -> None:
+        self._means: list[np.ndarray] = []
+        self._sums: Any = 0.0
+        self._squares: Any = 0.0
+
+    def add(self, values: Float[np.ndarray, "batch readout"]) -> None:
+        self._means.append(values.mean(1))
+        self._sums = self._sums + values.sum(0)
+        self._squares = self._squares + np.square(values).sum(0)
+
+    @property
+    def per_prompt(self) -> Float[np.ndarray, " prompt"]:
+        return np.concatenate(self._means)
+
+    @property
+    def mean(self) -> float:
+        return float(self.per_prompt.mean())
+
+    @property
+    def by_position(self) -> Float[np.ndarray, " readout"]:
+        return self._sums / len(self.per_prompt)
+
+    @property
+    def standard_error(self) -> Float[np.ndarray, " readout"]:
+        count = len(self.per_prompt)
+        with np.errstate(invalid="ignore"):
+            return np.sqrt(np.maximum(self._squares / count - self.by_position**2, 0) / max(count - 1, 1))
+
+
+@dataclass
+class Behaviour:
+    """`losses` and `errors` (wrong top answers) cover the model, chance and each predictor.
+
+    `divergences` are KL(predictor || model) in nats, or the squared difference of numbers. `lens` has them for
+    the prediction read from the residual stream before the first layer and after each one.
+    """
+
+    losses: dict[str, Tally] = field(default_factory=dict)
+    errors: dict[str, Tally] = field(default_factory=dict)
+    divergences: dict[str, Tally] = field(default_factory=dict)
+    lens: list[dict[str, Tally]] = field(default_factory=list)
+
+
+def measure_behaviour(subject: Subject, batch: Batch, seed: int = 0, lens: bool = True) -> Behaviour:
+    """One forward pass a prompt. `seed` draws the prompts from which chance is learned."""
+    task, found = subject.task, Behaviour()
+    constant = chance_prediction(task, np.random.default_rng([seed, 0xC4A]))
+    points = _lens_points(subject, batch) if lens else []
+    found.lens = [{} for _ in points]
+    with progress("Behaviour", -(-len(batch) // subject.chunk_size)) as advance:
+        for part in subject.chunks(batch):
+            predicted, by_layer = _predict_with_lens(subject, part, points)
+            references = task.predictors(part)
+            chance = np.broadcast_to(constant, predicted.shape)
+            for name, predictions in {MODEL: predicted, CHANCE: chance, **references}.items():
+                found.losses.setdefault(name, Tally()).add(task.losses(predictions, part))
+                if task.answers is not None:
+                    wrong = predictions.argmax(-1) != part.targets
+                    found.errors.setdefault(name, Tally()).add(wrong.astype(float))
+            for tallies, predictions in zip([found.divergences, *found.lens], [predicted, *by_layer], strict=True):
+                for name, reference in references.items():
+                    tallies.setdefault(name, Tally()).add(divergence(reference, predictions))
+            for tallies, predictions in zip(found.lens, by_layer, strict=True):
+                tallies.setdefault(MODEL, Tally()).add(task.losses(predictions, part))
+            advance()
+    return found
+
+
+def divergence(reference: np.ndarray, predicted: np.ndarray) -> Float[np.ndarray, "batch readout"]:
+    if predicted.ndim == 2:
+        return (reference - predicted) ** 2
+    return (xlogy(reference, reference) - xlogy(reference, np.maximum(predicted, 1e-300))).sum(-1)
+
+
+def chance_prediction(task: Task, rng: np.random.Generator) -> Float[np.ndarray, "readout ..."]:
+    """The best prediction that ignores the prompt: at each read-out, the targets' frequencies or their mean.
+
+    Frequencies are shrunk towards uniform by their own sampling error, so that noise does not weaken chance.
+    """
+    count = max(200, min(20_000, _CHANCE_POSITIONS // task.length))
+    targets = np.concatenate([task.sample(100, rng).targets for _ in range(count // 100)])
+    if task.answers is None:
+        return targets.mean(0, dtype=float)
+    classes, count = len(task.answers), len(targets)
+    shares = np.stack([np.bincount(column, minlength=classes) for column in targets.T]) / count
+    noise = (shares * (1 - shares)).sum() / (count - 1)
+    shrinkage = np.clip(noise / max(np.square(shares - 1 / classes).sum(), 1e-300), 1 / count, 1)
+    return (1 - shrinkage) * shares + shrinkage / classes
+
+
+@torch.no_grad()
+def answer_mass(subject: Subject, batch: Batch) -> float:
+    """The probability that a language model gives to the task's answers at all, before they are rescaled to 1."""
+    masses = []
+    for row in range(len(batch)):
+        logits = subject.model(subject.inputs(batch[row : row + 1]))[:, subject.readout]
+        masses.append(float(logits.softmax(-1)[..., list(subject.vocabulary.answers or ())].sum(-1).mean()))
+    return float(np.mean(masses))
+
+
+@torch.no_grad()
+def _predict_with_lens(subject: Subject, part: Batch, points: list[str]) -> tuple[Predictions, list[Predictions]]:
+    read, by_layer = _reader(subject), []
+
+    def look(resid: Tensor, hook: Any) -> None:
+        # A decoder's stream leaves out the encoder's positions, so count from the end.
+        by_layer.append(subject.predictions(read(resid[:, subject.readout - subject.length])))
+
+    predicted = subject.predictions(subject.run(subject.inputs(part), [(name, look) for name in points]))
+    if not np.isfinite(predicted).all():
+        raise LemmaLensError("The model's outputs on this task are NaN or infinite; check its weights and settings.")
+    return predicted, by_layer
+
+
+def _reader(subject: Subject) -> Callable[[Tensor], Outputs]:
+    return subject.read_out if isinstance(subject.model, Transformer) else partial(_read_bridge, subject)
+
+
+def _read_bridge(subject: Subject, states: Tensor) -> Outputs:
+    model, answers = subject.model, list(subject.vocabulary.answers or ())
+    return model.ln_final(states) @ model.W_U[:, answers] + model.b_U[answers]
+
+
+def _lens_points(subject: Subject, batch: Batch) -> list[str]:
+    """The residual stream's hooks, if reading the last of them gives the model's own predictions."""
+    model = subject.model
+    layers = range(getattr(model.cfg, "n_layers", 0))
+    points = ["blocks.0.hook_resid_pre", *(f"blocks.{layer}.hook_resid_post" for layer in layers)]
+    if not hasattr(model, "ln_final") or any(name not in model.hook_dict for name in points):
+        return []
+    if subject.readout.min() < getattr(model.cfg, "source_length", 0):
+        return []
+    predicted, by_layer = _predict_with_lens(subject, batch[:1], points)
+    return points if np.allclose(predicted, by_layer[-1], atol=1e-3) else []

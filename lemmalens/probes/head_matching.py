@@ -1,0 +1,73 @@
+"""Pair a model's heads with a construction's, by where they attend on the same prompts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.optimize import linear_sum_assignment
+
+from lemmalens.probes.attention import PatternsOf, attention_maps, head_scores
+from lemmalens.probes.subject import Subject
+from lemmalens.tasks.base import Batch
+
+
+@dataclass(frozen=True)
+class Matching:
+    """`pairs` maps a construction's head to the model's. `excess` is their score above chance on fresh prompts."""
+
+    pairs: dict[str, str]
+    excess: Float[np.ndarray, "prompt pair"]
+
+
+def match_heads(subject: Subject, construction: Subject, batch: Batch, seed: int = 0) -> tuple[Matching, Matching]:
+    """The best one-to-one matching, and the same search against the construction's rows with their keys shuffled.
+
+    Pairs are chosen on the first half of the prompts and scored on the second.
+    """
+    rng = np.random.default_rng(seed)
+
+    def shuffled(part: Batch) -> dict[str, np.ndarray]:
+        return {name: _shuffle_keys(pattern, rng) for name, pattern in _patterns(construction, part).items()}
+
+    matching = _best_matching(subject, batch, lambda part: _patterns(construction, part))
+    return matching, _best_matching(subject, batch, shuffled)
+
+
+def _patterns(construction: Subject, batch: Batch) -> dict[str, np.ndarray]:
+    """The heads that the construction uses, by task position. A row that rests on BOS says nothing."""
+    maps = np.concatenate([attention_maps(construction, part) for part in construction.chunks(batch)])
+    maps = maps[..., construction.queries[:, None], construction.positions[None, :]]
+    maps = maps * (maps.sum(-1, keepdims=True) > 0.01)
+    labels = getattr(construction.model, "head_labels", None)
+    return {
+        f"{layer}.{head}": maps[:, layer, head]
+        for layer, head in np.ndindex(*maps.shape[1:3])
+        if labels is None or labels[layer][head]
+    }
+
+
+def _shuffle_keys(pattern: Float[np.ndarray, "batch q k"], rng: np.random.Generator) -> Float[np.ndarray, "batch q k"]:
+    """A causal pattern stays causal."""
+    order = rng.random(pattern.shape)
+    if not np.triu(pattern, 1).any():
+        order += 2 * np.triu(np.ones(pattern.shape[1:]), 1)
+    return np.take_along_axis(pattern, order.argsort(-1), axis=-1)
+
+
+def _best_matching(subject: Subject, batch: Batch, patterns: PatternsOf) -> Matching:
+    half = len(batch) // 2
+    choosing, fresh = (head_scores(subject, part, patterns) for part in (batch[:half], batch[half:]))
+    names = [name for name in choosing if name in fresh]
+    if not names:
+        return Matching({}, np.zeros((0, 0)))
+    gains = np.stack([choosing[name].excess.ravel() for name in names])
+    pairs, columns = {}, []
+    for row, column in zip(*linear_sum_assignment(gains, maximize=True), strict=True):
+        layer, head = divmod(int(column), subject.n_heads)
+        pairs[names[row]] = f"{layer}.{head}"
+        scores = fresh[names[row]]
+        # A prompt on which the construction's head rests shows no agreement, so it counts as chance.
+        column_of_pair = np.zeros(len(batch) - half)
+        column_of_pair[scores.prompts] = scores.excess_per_prompt[:, layer, head]
+        columns.append(column_of_pair)
+    return Matching(pairs, np.stack(columns, axis=1))
