@@ -1,23 +1,13 @@
 """Embeddings, layer norm and the MLP. Weights multiply from the right, as in TransformerLens."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from lemmalens.models.activations import activate
 from lemmalens.models.config import TransformerConfig
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "tanh": torch.tanh,
-}
 
 
 def zeros(cfg: TransformerConfig, *shape: int) -> nn.Parameter:
@@ -87,7 +77,7 @@ def norm(cfg: TransformerConfig) -> nn.Module:
 class MLP(nn.Module):
     def __init__(self, cfg: TransformerConfig, d_mlp: int) -> None:
         super().__init__()
-        self.activation = _ACTIVATIONS[cfg.act_fn]
+        self.act_fn = cfg.act_fn
         self.W_in, self.b_in = zeros(cfg, cfg.d_model, d_mlp), zeros(cfg, d_mlp)
         self.W_out, self.b_out = zeros(cfg, d_mlp, cfg.d_model), zeros(cfg, cfg.d_model)
         self.hook_pre = HookPoint()
@@ -95,4 +85,4 @@ class MLP(nn.Module):
 
     def forward(self, x: Float[Tensor, "batch pos d_model"]) -> Float[Tensor, "batch pos d_model"]:
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
-        return F.linear(self.hook_post(self.activation(pre)), self.W_out.T, self.b_out)
+        return F.linear(self.hook_post(activate(self.act_fn, pre, self.training)), self.W_out.T, self.b_out)

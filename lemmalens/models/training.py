@@ -3,7 +3,8 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -97,7 +98,7 @@ def fit(
     state_file = None if resume is None else resume / f"{fingerprint(model, recipe)}.safetensors"
     history = History(_restore(state_file, model, optimiser) if state_file and state_file.exists() else [])
     saved_at = time.monotonic()
-    with progress("Training", recipe.steps, len(history.losses)) as advance:
+    with progress("Training", recipe.steps, len(history.losses)) as advance, _in_training(model):
         for step in range(len(history.losses), recipe.steps):
             optimiser.param_groups[0]["lr"] = recipe.rate_at(step)
             optimiser.zero_grad()
@@ -156,6 +157,15 @@ def fingerprint(model: nn.Module, *settings: object) -> str:
     for weight in model.parameters():
         digest.update(weight.detach().cpu().numpy().tobytes() + bytes([weight.requires_grad]))
     return digest.hexdigest()[:24]
+
+
+@contextmanager
+def _in_training(model: nn.Module) -> Iterator[None]:
+    model.train()
+    try:
+        yield
+    finally:
+        model.eval()
 
 
 def _store(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer, losses: list[float]) -> None:

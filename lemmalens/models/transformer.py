@@ -1,7 +1,7 @@
 """The one hooked transformer: decoder, encoder or encoder-decoder, on tokens or real vectors."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,7 @@ class Transformer(HookedModel):
         self.blocks: Any = nn.ModuleList(Block(cfg, i, at_layer(cfg.mask, i), has_encoder) for i in range(cfg.n_layers))
         self.ln_final, self.unembed = norm(cfg), Unembed(cfg)
         self.setup()
+        self.eval()
 
     @property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
@@ -66,7 +67,7 @@ class Transformer(HookedModel):
         return self.unembed.b_U
 
     @torch.no_grad()
-    def randomise(self, seed: int, std: float | None = None) -> Self:
+    def randomise(self, seed: int, std: float | None = None) -> "Transformer":
         """Normal matrices. The default scale, 0.8 / sqrt(d_model), is near GPT-2's 0.02 at its widths."""
         generator = torch.Generator().manual_seed(seed)
         scale = 0.8 / self.cfg.d_model**0.5 if std is None else std

@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lemmalens as ll
+from lemmalens.tasks.registry import built_in_tasks
+
+
+def test_help_imports_neither_torch_nor_jax():
+    script = "import sys; from lemmalens.cli.app import run; run(['--help']); print({'torch', 'jax'} & {*sys.modules})"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "probe" in printed
+    assert printed.endswith("set()\n")
+
+
+@pytest.mark.parametrize("name", built_in_tasks())
+def test_every_task_gives_seeded_data_of_the_shape_it_declares(cli, name):
+    for path, seed in (("a.npz", 1), ("b.npz", 1), ("c.npz", 2)):
+        assert cli(f"data {name} --count 30 --seed {seed} --out {path} --json").json["count"] == 30
+    first, again, other = (dict(np.load(path)) for path in ("a.npz", "b.npz", "c.npz"))
+    task = ll.task(name)
+    assert first["inputs"].shape[:2] == (30, task.length)
+    assert first["targets"].shape == (30, len(task.readout))
+    assert np.array_equal(first["inputs"], again["inputs"])
+    assert not np.array_equal(first["inputs"], other["inputs"])
+    header = json.loads(str(first["lemmalens_dataset"]))
+    assert ll.task(header["task"], **header["parameters"]) == task
+
+
+def test_every_listed_task_can_be_typed_back(cli):
+    assert set(cli("tasks --json").json["tasks"]) == set(built_in_tasks())
+    for name in built_in_tasks():
+        words = ll.task(name).words()
+        assert ll.task(name, **dict(word.split("=") for word in words[1:])) == ll.task(name)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("data markov-steam --out a.npz", "Did you mean 'markov-stream'"),
+        ("data markov-stream state=3 --out a.npz", "Did you mean 'states'"),
+        ("data markov-stream states=2.5 --out a.npz", "whole number"),
+        ("data markov-stream alpha=nan --out a.npz", "finite"),
+        ("data markov-stream 3 --out a.npz", "key=value"),
+        ("data markov-stream --count 1000000000 --out a.npz", "GiB"),
+        ("data markov-stream --all --out a.npz", "no finite list"),
+        ("data ar phi=1.1 --out a.npz", "stationary"),
+        ("data markov-stream --out taken.npz", "not a lemmalens dataset"),
+        ("data missing.py:task --out a.npz", "no file"),
+        ("train markov-stream --model gpt --out m", "Did you mean 'gpt2'"),
+        ("train markov-stream --heads 5 --out m", "multiple"),
+        ("train markov-stream --width 1000000 --out m", "limit"),
+        ("train markov-stream --out .", "holds other files"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
+    (tmp_path / "taken.npz").write_text("mine")
+    outcome = cli(words)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
+    assert outcome.err.count("\n") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["taken.npz"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["markov-stream length=8", "markov d=1 n=4 --model lsa", "ar n=6", "inverse-permutation --model disentangled"],
+)
+def test_train_stores_the_model_and_its_snapshots(cli, tmp_path, words):
+    result = cli(f"train {words} --steps 5 --save-every 3 --out m --json").json
+    assert result["excess"]["low"] > 0
+    assert ll.load("m").metadata["task"]["name"] == words.split()[0]
+    assert [ll.load(path).metadata["step"] for path in sorted(tmp_path.glob("m/checkpoints/step*"))] == [0, 3, 5]
+
+
+def test_a_diverged_run_stores_no_model(cli, tmp_path):
+    outcome = cli("train markov-stream --learning-rate 1e30 --steps 20 --out m")
+    assert "diverged" in outcome.err
+    assert not (tmp_path / "m" / "model.safetensors").exists()

@@ -1,0 +1,65 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from statsmodels.stats.proportion import proportion_confint
+
+from lemmalens import Claim, Interval, LemmaLensError
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "thresholds", "verdict"),
+    [
+        (1, 2, {"above": 0}, "measured"),
+        (0, 2, {"above": 0}, "inconclusive"),
+        (-2, -1, {"above": 0}, "refuted"),
+        (1, 2, {"below": 3}, "measured"),
+        (4, 5, {"below": 3}, "refuted"),
+        (1, 2, {"above": 0, "below": 3}, "measured"),
+        (1, 4, {"above": 0, "below": 3}, "inconclusive"),
+        (math.nan, math.nan, {"above": 0}, "inconclusive"),
+        (-math.inf, math.inf, {"below": 0}, "inconclusive"),
+    ],
+)
+def test_an_interval_decides_only_when_it_clears_the_threshold(low, high, thresholds, verdict):
+    interval = Interval((low + high) / 2, low, high, 10)
+    assert Claim.from_interval("c", "s", interval, seeds=[0], finding="f", **thresholds).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("counterexample", "size", "verdict"), [(None, 5, "verified"), (0, 5, "refuted"), (None, 0, "inconclusive")]
+)
+def test_a_check_is_verified_only_on_a_domain_with_no_counterexample(counterexample, size, verdict):
+    claim = Claim.from_check("c", "s", counterexample=counterexample, domain="d", size=size, finding="f")
+    assert claim.verdict == verdict
+
+
+@pytest.mark.parametrize("verdict", ["proved", "verified", "measured", "refuted", "inconclusive"])
+def test_no_verdict_stands_without_its_evidence(verdict):
+    with pytest.raises(LemmaLensError, match="without"):
+        Claim("c", "s", verdict, "f")
+
+
+def test_a_claim_id_cannot_name_a_path():
+    with pytest.raises(LemmaLensError, match="claim id"):
+        Claim.undecided("../c", "s", would_decide="w", finding="f")
+
+
+@given(st.integers(1, 200), st.floats(0, 1))
+def test_wilson_interval_agrees_with_statsmodels(trials, share):
+    successes = round(trials * share)
+    interval = Interval.of_share(successes, trials)
+    assert (interval.low, interval.high) == pytest.approx(proportion_confint(successes, trials, method="wilson"))
+
+
+def test_the_interval_of_a_mean_covers_at_its_level():
+    intervals = [Interval.of_mean(row) for row in np.random.default_rng(0).normal(3, 2, (2000, 4))]
+    assert np.mean([interval.low < 3 < interval.high for interval in intervals]) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize("samples", [[], [1.0], [1.0, math.nan], [1.0, math.inf]])
+def test_too_few_or_broken_samples_decide_nothing(samples):
+    claim = Claim.from_interval("c", "s", Interval.of_mean(samples), above=0, seeds=[], finding="f")
+    assert claim.verdict == "inconclusive"

@@ -1,0 +1,83 @@
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from lemmalens import LemmaLensError
+from lemmalens.core.files import MANIFEST, check_folder, staged_folder, write_atomically
+
+
+def write(folder, kind="run", **files):
+    with staged_folder(folder, kind) as staging:
+        for name, text in files.items():
+            (staging / name).write_text(text)
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.name != MANIFEST}
+
+
+def test_a_second_run_replaces_our_files_and_keeps_the_users(tmp_path):
+    write(tmp_path, a="1", b="1")
+    (tmp_path / "notes").write_text("mine")
+    write(tmp_path, a="2")
+    assert contents(tmp_path) == {"a": "2", "notes": "mine"}
+    with pytest.raises(LemmaLensError, match="not written by lemmalens"):
+        write(tmp_path, a="3", notes="ours")
+    assert contents(tmp_path) == {"a": "2", "notes": "mine"}
+
+
+def test_other_peoples_folders_and_files_are_refused(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(LemmaLensError, match="holds other files"):
+        check_folder(tmp_path, "run")
+    with pytest.raises(LemmaLensError, match="is a file"):
+        check_folder(tmp_path / "notes" / "run", "run")
+    write(tmp_path / "model", "model", a="1")
+    with pytest.raises(LemmaLensError, match="holds a model"):
+        check_folder(tmp_path / "model", "run")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seen"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space left"), LemmaLensError)]
+)
+def test_an_interrupted_write_leaves_things_as_they_were(tmp_path, fault, seen):
+    write(tmp_path / "old", a="1")
+    for name in ("old", "new"):
+        with pytest.raises(seen), staged_folder(tmp_path / name, "run") as staging:
+            (staging / "a").write_text("half")
+            raise fault
+    assert contents(tmp_path / "old") == {"a": "1"}
+    assert not (tmp_path / "new").exists()
+
+
+def test_ctrl_c_while_files_move_in_waits_for_the_last(tmp_path, monkeypatch):
+    write(tmp_path, a="1", b="1")
+    replace = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: (signal.raise_signal(signal.SIGINT), replace(*paths)))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path, a="2", b="2")
+    signal.signal(signal.SIGINT, earlier)
+    assert contents(tmp_path) == {"a": "2", "b": "2"}
+
+
+def test_a_manifest_has_no_say_outside_its_folder(tmp_path):
+    (tmp_path / "thesis").write_text("mine")
+    write(tmp_path / "run", a="1")
+    (tmp_path / "run" / MANIFEST).write_text(json.dumps({"format_version": 1, "kind": "run", "files": ["../thesis"]}))
+    write(tmp_path / "run", b="1")
+    assert (tmp_path / "thesis").exists()
+
+
+def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "a", "1")
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(LemmaLensError, match="No space"):
+        write_atomically(tmp_path / "a", "2")
+    assert contents(tmp_path) == {"a": "1"}
