@@ -1,0 +1,103 @@
+"""Which positions can reach a read-out, worked out afresh for the checkers.
+
+The one lemma they rest on: after a layer, the state at a position is a function of the states before it at that
+position and at the keys its mask allows. So the last state is a function of the tokens that `visible` returns.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+from lemmalens.certificates.checking import require
+
+MAX_POSITIONS = 30_000
+MAX_DEPTH = 100_000
+
+
+def whole(value: Any, low: int, high: int, name: str) -> int:
+    require(type(value) is int and low <= value <= high, f"{name} must be a whole number from {low} to {high}.")
+    return value
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _keys(mask: Any, query: int, size: int) -> Any:
+    """The positions that a query depends on, itself included. A custom mask lists the keys of each query."""
+    if isinstance(mask, list):
+        return {query, *(key for key in mask[query] if whole(key, 0, MAX_POSITIONS, "A key") < size)}
+    kind, _, number = mask.partition(":")
+    width = 0 if mask in ("full", "causal") else whole(int(number), kind != "prefix", 10**100, "A mask's size")
+    start, stop = {
+        "full": (0, size),
+        "causal": (0, query + 1),
+        "prefix": (0, max(query + 1, width)),
+        "window": (query - width + 1, query + 1),
+        "band": (query - width + 1, query + width),
+    }[kind]
+    return range(max(start, 0), min(stop, size))
+
+
+def _below(masks: list[Any], depth: int, seen: Collection[int], size: int) -> Collection[int]:
+    """The positions at the bottom of a stack on which `seen`, at its top, depends."""
+    for layer in reversed(range(depth if seen else 0)):
+        mask, before = masks[layer % len(masks)], len(seen)
+        if isinstance(seen, range) and isinstance(mask, str):
+            # A named mask gives a run of keys around the query, and both its ends move right with the query.
+            seen = range(_keys(mask, seen[0], size).start, _keys(mask, seen[-1], size).stop)
+        else:
+            seen = set().union(*(_keys(mask, query, size) for query in seen))
+        if len(masks) == 1 and len(seen) == before:
+            break
+    return seen
+
+
+def check_architecture(plan: dict[str, Any], length: int, target_count: int) -> None:
+    end = length + whole(plan["scratch"], 0, MAX_POSITIONS, "The scratch count")
+    require(len(plan["readout"]) == target_count > 0, f"There must be {target_count} read-out positions.")
+    require(type(plan["generate"]) is bool, "generate must be true or false.")
+    for stack in filter(None, (plan, plan["encoder"])):
+        depth = whole(stack["depth"], 0, MAX_DEPTH, "The depth")
+        require(isinstance(stack["mask"], list), "The masks must be a list.")
+        require(stack["mask"] and len(stack["mask"]) in (1, depth), "There must be one mask, or one for each layer.")
+    for target, position in enumerate(plan["readout"]):
+        low, high = (end - 1 + target,) * 2 if plan["generate"] else (0, end - 1)
+        whole(position, max(low, length if plan["encoder"] else 0), high, f"The read-out of target {target}")
+
+
+def visible(plan: dict[str, Any], length: int, target: int) -> list[int]:
+    """The positions of inputs and of fed-back answers that reach a target. Scratch is constant, so is left out."""
+    position, end = plan["readout"][target], length + plan["scratch"]
+    size = position + 1 if plan["generate"] else end
+    masks, depth, encoder = plan["mask"], plan["depth"], plan["encoder"]
+    if not encoder:
+        seen = _below(masks, depth, range(position, position + 1), size)
+        return [place for place in sorted(seen) if not length <= place < end]
+    # Each decoder layer is self-attention among the slots, then cross-attention to the encoder's last states.
+    slots: Collection[int] = range(position - length, position - length + 1)
+    asked: Collection[int] = ()
+    for layer in reversed(range(depth)):
+        asked = {"full": range(length), "aligned": [slot for slot in slots if slot < length]}[encoder["cross"]]
+        slots = _below([masks[layer % len(masks)]], 1, slots, size - length)
+    fed = [length + slot for slot in slots if length + slot >= end]
+    return sorted([*_below(encoder["mask"], encoder["depth"], asked, length), *fed])
+
+
+def describe(plan: dict[str, Any], any_depth: bool = False) -> str:
+    """The architecture in words, which name everything that `visible` reads."""
+
+    def stack(part: dict[str, Any]) -> str:
+        names = [mask if isinstance(mask, str) else f"custom ({digest(mask)})" for mask in part["mask"]]
+        return f"{', then '.join(names)} attention at depth {part['depth']}"
+
+    text, encoder, readout = stack(plan) + (" or any other" if any_depth else ""), plan["encoder"], plan["readout"]
+    if encoder:
+        text = f"an encoder of {stack(encoder)}, a decoder of {text}, {encoder['cross']} cross-attention"
+    text += f", {plan['scratch']} scratch token{'' if plan['scratch'] == 1 else 's'}"
+    if plan["generate"]:
+        return f"{text} and answers generated one by one"
+    if len(readout) > 1 and readout == list(range(readout[0], readout[-1] + 1)):
+        return f"{text} and read-outs at positions {readout[0]} to {readout[-1]}"
+    return f"{text} and read-out{'s at positions' if readout[1:] else ' at position'} {', '.join(map(str, readout))}"
