@@ -66,6 +66,7 @@ class Heatmaps:
     panels: Sequence[Panel]
     value_label: str = ""
     shared_scale: bool = True
+    square_root: bool = False  # colour by the square root, so that small values show
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class AttentionPrompt:
     tokens: Sequence[str]
     patterns: ArrayLike  # [layer, head, query, key]
     references: Mapping[str, ArrayLike] = field(default_factory=dict)  # name: [query, key]
+    keys: Sequence[str] | None = None  # the tokens attended to, where they are not `tokens`: cross-attention
 
 
 @dataclass(frozen=True)

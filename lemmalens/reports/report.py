@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lemmalens.core.claims import Claim
-from lemmalens.core.documents import plain, to_json
 from lemmalens.core.errors import require_choice
-from lemmalens.core.files import staged_folder
 from lemmalens.reports.exhibits import Exhibit
+from lemmalens.reports.validation import validated
 
 FORMAT_VERSION = 1
 FOLDER_KIND = "run"
@@ -25,11 +24,13 @@ class Section:
     exhibits: Sequence[Exhibit] = ()
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     """`data` holds results for programs to read. `timings` is the only place for what varies between runs.
 
     `attachments` maps a path inside the run folder, such as "checkpoints/causal", to what writes it there.
+    `headline` lists the ids of the claims that answer the question; by default, the first of each section.
+    `versions` is filled in on saving.
     """
 
     title: str
@@ -42,6 +43,8 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
     attachments: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
+    headline: Sequence[str] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def claims(self) -> list[Claim]:
@@ -52,11 +55,31 @@ class Report:
         require_choice("claim", id, by_id)
         return by_id[id]
 
+    def add(self, title: str, *contents: Claim | Exhibit, text: str = "") -> Self:
+        """Append a section of claims and the exhibits that bear on them."""
+        claims = [item for item in contents if isinstance(item, Claim)]
+        exhibits = [validated(item) for item in contents if not isinstance(item, Claim)]
+        self.sections.append(Section(title, text, claims, exhibits))
+        return self
+
     def save(self, folder: str | Path) -> Path:
-        """Write the run folder, and return the path of its HTML page."""
-        with staged_folder(Path(folder), FOLDER_KIND) as staging:
-            document = {"format_version": FORMAT_VERSION, "claims": plain(self.claims), "data": self.data}
-            (staging / "report.json").write_text(to_json(document))
-            for name, write in self.attachments.items():
-                write(staging / name)
-        return Path(folder) / "report.html"
+        """Check every certificate, write the run folder, and return the path of its HTML page."""
+        from lemmalens.reports.folders import save
+
+        return save(self, Path(folder).expanduser())
+
+    @staticmethod
+    def load(run: str | Path) -> "Report":
+        """The report in a run folder or a report.json, with its certificates checked again."""
+        from lemmalens.reports.document import read_report
+
+        return read_report(Path(run).expanduser())
+
+    def __repr__(self) -> str:
+        verdicts = ", ".join(f"{claim.id}: {claim.verdict}" for claim in self.claims)
+        return f"<Report {self.title!r} ({verdicts or 'no claims'})>"
+
+    def _repr_html_(self) -> str:
+        from lemmalens.reports.rendering import notebook_frame
+
+        return notebook_frame(self)

@@ -1,0 +1,1 @@
+"""Exhibits drawn with matplotlib. Lengths are in points."""
