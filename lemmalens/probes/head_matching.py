@@ -17,6 +17,7 @@ class Matching:
 
     pairs: dict[str, str]
     excess: Float[np.ndarray, "prompt pair"]
+    unmatched: int = 0  # heads of the construction left over when the model has fewer
 
 
 def match_heads(subject: Subject, construction: Subject, batch: Batch, seed: int = 0) -> tuple[Matching, Matching]:
@@ -70,4 +71,4 @@ def _best_matching(subject: Subject, batch: Batch, patterns: PatternsOf) -> Matc
         column_of_pair = np.zeros(len(batch) - half)
         column_of_pair[scores.prompts] = scores.excess_per_prompt[:, layer, head]
         columns.append(column_of_pair)
-    return Matching(pairs, np.stack(columns, axis=1))
+    return Matching(pairs, np.stack(columns, axis=1), len(names) - len(pairs))

@@ -135,7 +135,7 @@ class Subject:
     def predictions(self, outputs: Outputs) -> Predictions:
         """As the task scores them: numbers, or probabilities that sum to 1 over its answers."""
         values = outputs.detach().cpu().double()
-        return (values if self.task.answers is None else values.softmax(-1)).numpy()
+        return (values if self.task.answers is None else values.softmax(-1).clamp(min=1e-300)).numpy()
 
     def losses(self, outputs: Outputs, batch: Batch) -> Float[Tensor, "batch readout"]:
         """Cross-entropy in nats or squared error, with gradients."""

@@ -38,6 +38,7 @@ class Vocabulary:
     bos: int | None = None
     separator: int | None = None
     assumptions: tuple[str, ...] = ()
+    is_certain: bool = False  # outputs mark one answer, as a compiled model's do, and are not logits
 
 
 def vocabulary_of(model: Any, task: Task, encoding: Encoding) -> Vocabulary:

@@ -36,6 +36,7 @@ def from_pretrained(name: str, bridge: bool = False) -> Any:
         source = _read_model(name, _read_config(name))
         model = from_huggingface(source, bridge, is_ours=True)
         attach_tokenizer(model, read_tokenizer(name))
+    model.metadata["source"]["name"] = Path(name).name if Path(name).is_dir() else name
     return model
 
 

@@ -42,6 +42,12 @@ class Settings:
         if self.attention_scale is not None:
             require_positive("--attention-scale", self.attention_scale)
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Settings":
+        for name in keywords:
+            require_choice("option", name, [field.name for field in dataclasses.fields(cls)])
+        return cls(**keywords)
+
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 

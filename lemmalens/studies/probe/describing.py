@@ -1,0 +1,84 @@
+"""What a probe report says about its own making: names, configuration, warnings and the command."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lemmalens.core.documents import plain
+from lemmalens.models.loading.settings import flag
+from lemmalens.probes.subject import Subject
+from lemmalens.probes.vocabulary import AUTO, Encoding, Token
+from lemmalens.studies.loading import assumptions_of
+from lemmalens.tasks.base import Task
+
+
+def name_of(model: Any) -> str:
+    """Of an absolute path only the end is kept, as reports are passed around."""
+    if not isinstance(model, str | os.PathLike):
+        return getattr(model, "metadata", {}).get("source", {}).get("name") or type(model).__name__
+    return Path(model).name if Path(model).is_absolute() else os.fspath(model)
+
+
+def command_line(
+    model: Any, task: Task, encoding: Encoding, patterns: Mapping[str, Any], options: Mapping[str, Any]
+) -> str:
+    """Empty if something was given as a Python object, which no command can name."""
+    named = [model, *patterns.values(), *(options[key] for key in ("construction", "tokenizer") if options[key])]
+    if not all(isinstance(item, str | os.PathLike) for item in named):
+        return ""
+    words = ["lemmalens", "probe", name_of(model), *task.words()]
+    if isinstance(tokens := encoding.tokens, Mapping):
+        words += ["--tokens", ",".join(f"{symbol}={_spell(token)}" for symbol, token in tokens.items())]
+    elif tokens is not None:
+        words += ["--tokens", ",".join(map(_spell, tokens))]
+    if encoding.bos != AUTO:
+        words += ["--bos", _spell(encoding.bos)]
+    if encoding.separator is not None:
+        words += ["--separator", _spell(encoding.separator), "--separator-every", str(encoding.separator_every)]
+    for reference in patterns.values():
+        words += ["--pattern", name_of(reference)]
+    for key, value in options.items():
+        if value is True:
+            words.append(flag(key))
+        elif value is not None and value is not False:
+            words += [flag(key), name_of(value) if isinstance(value, str | os.PathLike) else str(value)]
+    return shlex.join(words)
+
+
+def _spell(token: Token | None) -> str:
+    return "none" if token is None else json.dumps(token) if isinstance(token, str) else str(token)
+
+
+def configuration(model: Any, subject: Subject, prompts: int) -> dict[str, Any]:
+    vocabulary, cfg = subject.vocabulary, subject.model.cfg
+    sizes = {key: getattr(cfg, key, None) for key in ("n_layers", "n_heads", "d_model", "d_vocab", "n_ctx", "act_fn")}
+    return {
+        "model": name_of(model),
+        "weights": sum(weight.numel() for weight in subject.model.parameters()),
+        **{key: value for key, value in sizes.items() if value is not None},
+        "source": getattr(subject.model, "metadata", {}).get("source"),
+        "task": " ".join(subject.task.words()),
+        "prompts": prompts,
+        "tokens": dict(zip((subject.task.symbols or ())[:100], vocabulary.symbols, strict=False)),
+        "bos": vocabulary.bos,
+        "separator": vocabulary.separator,
+        "device": subject.device.type,
+    }
+
+
+def warnings_about(subject: Subject, data: Mapping[str, Any]) -> list[str]:
+    found = [*assumptions_of(subject.model), *subject.vocabulary.assumptions]
+    trained_on = getattr(subject.model, "metadata", {}).get("task")
+    probed_on = {"name": subject.task.name, "parameters": plain(subject.task.parameters())}
+    if isinstance(trained_on, Mapping) and plain(trained_on) != probed_on:
+        parameters = [f"{key}={value}" for key, value in trained_on.get("parameters", {}).items() if value is not None]
+        found.append(f"The model was trained on another task: {' '.join([str(trained_on.get('name')), *parameters])}.")
+    if data.get("answer_mass", 1) < 0.5:
+        found.append(
+            f"The model gives only {data['answer_mass']:.0%} of its probability to the task's answers; check --tokens, "
+            "--bos and --separator."
+        )
+    return found

@@ -1,0 +1,132 @@
+"""From a model and a task to a report: behaviour, attention, and causes if the model beats chance."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from lemmalens.core.errors import require_positive, require_range
+from lemmalens.models.devices import checked_device
+from lemmalens.models.loading.settings import Settings
+from lemmalens.probes.subject import Subject, bind
+from lemmalens.probes.vocabulary import AUTO, Encoding, Token
+from lemmalens.reports.report import Report, Section
+from lemmalens.studies import mechanism
+from lemmalens.studies.loading import open_model, training_run
+from lemmalens.studies.probe import describing
+from lemmalens.studies.probe.attention import attention_section, construction_section, repeated_tokens_section
+from lemmalens.studies.probe.behaviour import behaviour_sections
+from lemmalens.studies.probe.implied import implied_sections
+from lemmalens.studies.probe.task_checks import checked_task
+from lemmalens.studies.probe.training import checkpoint_subjects, training_section
+from lemmalens.tasks.base import Batch, Task
+from lemmalens.tasks.registry import built_in_tasks
+
+MAX_PROMPTS = 1_000_000
+# Keeps these prompts apart from those that the trainer draws with the same seed.
+_PROBE_STREAM = 0x9B0BE
+_TASKS_WITH_OWN_SECTIONS = ("markov", "ar")
+
+
+def probe(
+    model: Any,
+    task: Task | str,
+    *,
+    prompts: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    tokens: Mapping[str, Token] | Sequence[Token] | None = None,
+    bos: Token | None = AUTO,
+    separator: Token | None = None,
+    separator_every: int = 1,
+    patterns: Mapping[str, Callable[[Batch], Any] | str] | None = None,
+    construction: Any = None,
+    tolerance: float | None = None,
+    causes: bool = True,
+    tokenizer: Any = None,
+    bridge: bool = False,
+    **settings: Any,
+) -> Report:
+    """Compare a model with what the task knows exactly. `model` is whatever `load` takes, or a folder of checkpoints.
+
+    `tokens`, `bos` and `separator` say how the model saw the task. `patterns` adds reference attention patterns, each
+    a function from a `Batch` to [batch, query, key]. `construction` is a second model, usually compiled, to compare
+    with. `tolerance` is the gap to Bayes that counts as optimal. `causes=False` leaves out interventions. The other
+    keywords are those of `load`.
+    """
+    started = time.perf_counter()
+    encoding, told = Encoding(tokens, bos, separator, separator_every), Settings.of(settings)
+    _check_options(prompts, seed, device, tolerance)
+    task = checked_task(task, patterns or {})
+    run = training_run(model)
+
+    def subject_of(source: Any) -> Subject:
+        return bind(open_model(source, told, tokenizer, bridge), task, encoding, device)
+
+    subject = subject_of(run[-1] if run else model)
+    other = None if construction is None else bind(open_model(construction, Settings()), task, device=device)
+    batch = task.sample(prompts or default_prompts(subject), np.random.default_rng([_PROBE_STREAM, seed]))
+    data: dict[str, Any] = {"named_heads": {}}
+    sections = _sections(subject, other, batch, seed, tolerance, causes, data)
+    if run:
+        fewer = batch[: max(16, len(batch) // 4)]
+        sections.insert(1, training_section(checkpoint_subjects(run, subject_of), fewer, seed, data))
+    options = {"prompts": prompts, "tolerance": tolerance, "tokenizer": tokenizer, "bridge": bridge, **told.given()}
+    options |= {"construction": construction, "no_causes": not causes, "seed": seed}
+    return Report(
+        title=f"{describing.name_of(model)} on {task.name}",
+        question="Which predictor does this model follow on the task, and which of its heads does the work?",
+        sections=sections,
+        command=describing.command_line(model, task, encoding, patterns or {}, options),
+        configuration=describing.configuration(model, subject, len(batch)),
+        seeds=[seed],
+        data=data,
+        warnings=describing.warnings_about(subject, data),
+        timings={"seconds": time.perf_counter() - started},
+    )
+
+
+def default_prompts(subject: Subject) -> int:
+    """Between 64 and 2,000, by the cost of a forward pass: 264 for GPT-2 small on 32 symbols."""
+    weights = sum(weight.numel() for weight in subject.model.parameters())
+    return int(np.clip(1.1e12 / (weights * subject.length), 64, min(2000, max(64, 200_000 // subject.length)))) // 8 * 8
+
+
+def _sections(
+    subject: Subject,
+    construction: Subject | None,
+    batch: Batch,
+    seed: int,
+    tolerance: float | None,
+    causes: bool,
+    data: dict[str, Any],
+) -> list[Section]:
+    sections = behaviour_sections(subject, batch, seed, tolerance, data)
+    fewer = batch[: max(16, len(batch) // 4)]
+    if type(subject.task) is built_in_tasks().get(subject.task.name) and subject.task.name in _TASKS_WITH_OWN_SECTIONS:
+        sections += import_module(f"lemmalens.studies.{subject.task.name}.probe").sections(subject, seed)
+    else:
+        sections += implied_sections(subject, fewer, data)
+    sections += attention_section(subject, fewer, data)
+    sections += repeated_tokens_section(subject, seed, data)
+    if construction is not None:
+        sections += construction_section(subject, construction, fewer, seed, data)
+    if not data["beats_chance"]:
+        # Whatever its weights look like, a model that does not do the task has no mechanism for it.
+        return [sections[0], *(dataclasses.replace(section, claims=()) for section in sections[1:])]
+    if causes:
+        sections += mechanism.sections(subject, seed=seed, construction=construction, data=data)
+    return sections
+
+
+def _check_options(prompts: int | None, seed: int, device: str | None, tolerance: float | None) -> None:
+    require_range("The seed", seed, 0)
+    if prompts is not None:
+        require_range("The number of prompts", prompts, 8, MAX_PROMPTS)
+    if tolerance is not None:
+        require_positive("The tolerance", tolerance)
+    if device is not None:
+        checked_device(device)
