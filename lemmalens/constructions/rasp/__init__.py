@@ -1,0 +1,1 @@
+"""RASP programs compiled to hooked transformers. `compiling.compile` reads as the pipeline."""

@@ -1,0 +1,151 @@
+"""Weights against the interpreter, and the interpreter under a mask against itself without one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lemmalens.constructions.rasp.inputs import Inputs
+from lemmalens.constructions.rasp.interpreter import Interpreter
+from lemmalens.constructions.rasp.model import CompiledModel
+from lemmalens.constructions.rasp.setting import Row, Setting
+from lemmalens.constructions.rasp.values import alike, is_number, to_plain
+from lemmalens.core.claims import Claim
+from lemmalens.core.intervals import Interval
+
+AGREES, MASK_IS_ENOUGH = "agrees-with-interpreter", "mask-is-enough"
+# A sampled claim states the least of these shares that its number of draws could rule out.
+_SHARES = (0.001, 0.005, 0.02, 0.05, 0.15, 0.5)
+_MOST_SHRINKING_TRIES = 2000
+
+# An answer is a list of values, or a sentence that says why there is none.
+Answer = Row | str
+Answerer = Callable[[Sequence[Row]], list[Answer]]
+
+
+def agreement(model: CompiledModel, interpreter: Interpreter, inputs: Inputs) -> Claim:
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        return [fault or answer for answer, fault in zip(*model.answers(rows), strict=True)]
+
+    statement = f"The compiled model gives the interpreter's answer{_under(model.setting)}"
+    return compare(AGREES, statement, model.setting, interpreter, run, inputs, model.truth["tolerance"])
+
+
+def mask_is_enough(setting: Setting, masked: Interpreter, inputs: Inputs) -> Claim:
+    """Refuted, with an input that shows it, where the program needs a token that the mask hides."""
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        return [masked.answer(setting.with_scratch(row)) or "the program raises" for row in rows]
+
+    statement = f"The program gives its unmasked answer{_under(setting)}"
+    claim = compare(MASK_IS_ENOUGH, statement, setting, Interpreter(masked.expressions, "full"), run, inputs, 0.0)
+    if "counterexample" not in claim.evidence:
+        return claim
+    causal = all(mask.startswith(("causal", "prefix")) for mask in setting.masks)
+    needs = "the future" if causal else "tokens that the mask hides"
+    return Claim(
+        claim.id, claim.statement, claim.verdict, f"The program needs {needs}. {claim.finding}", claim.evidence
+    )
+
+
+def unchecked() -> Claim:
+    return Claim.undecided(
+        AGREES,
+        "The model gives the interpreter's answer.",
+        would_decide="Compile it with check=True.",
+        finding="The model was not checked.",
+    )
+
+
+def compare(
+    id: str, statement: str, setting: Setting, interpreter: Interpreter, run: Answerer, inputs: Inputs, tolerance: float
+) -> Claim:
+    """Inputs on which the interpreter raises have no right answer, and are left out."""
+
+    def expected(row: Row) -> Row | None:
+        return interpreter.answer(setting.with_scratch(row))
+
+    def is_wrong(row: Row) -> bool:
+        wanted = expected(row)
+        return wanted is not None and not matches(wanted, run([row])[0], tolerance)
+
+    defined = [(index, row, wanted) for index, row in enumerate(inputs.rows) if (wanted := expected(row)) is not None]
+    answers = run([row for _, row, _ in defined])
+    wrong = [
+        (row, got)
+        for (_, row, wanted), got in zip(defined, answers, strict=True)
+        if not matches(wanted, got, tolerance)
+    ]
+    undefined = len(inputs.rows) - len(defined)
+    left_out = f" The program itself raises on {undefined:,} more, which have no answer." if undefined else ""
+    within = f", to within {tolerance:g}" if tolerance else ""
+    evidence: dict[str, Any] = {"undefined": undefined, "tolerance": tolerance}
+    counterexample, finding = None, f"It does on all {len(defined):,} inputs{within}.{left_out}"
+    if wrong:
+        row, got = min(wrong, key=lambda pair: len(pair[0]))
+        # A fault that shows only beside other rows of the batch cannot be shrunk alone.
+        if inputs.shrinkable and is_wrong(row):
+            row = shrink(row, is_wrong, setting)
+            got = run([row])[0]
+        counterexample = {"input": _plain(row), "expected": _plain(expected(row) or []), "got": _plain(got)}
+        given = f"has no answer ({got})" if isinstance(got, str) else f"gives {got}"
+        finding = f"On {row} it {given} in place of {expected(row)}; {len(wrong):,} of {len(defined):,} inputs differ."
+        evidence["wrong"] = len(wrong)
+    if wrong or not inputs.drawn:
+        whole = f"{statement} on all {inputs.domain}{' that have one' if undefined else ''}."
+        return Claim.from_check(
+            id,
+            whole,
+            counterexample=counterexample,
+            domain=inputs.domain,
+            size=len(defined),
+            finding=finding,
+            **evidence,
+        )
+    drawn = sum(index >= len(inputs.rows) - inputs.drawn for index, _, _ in defined)
+    interval = Interval.of_share(0, drawn)
+    share = next((share for share in _SHARES if interval.high < share), _SHARES[-1])
+    return Claim.from_interval(
+        id,
+        f"{statement} on all but under {share:.1%} of random {inputs.domain}.",
+        interval,
+        below=share,
+        seeds=[inputs.seed],
+        finding=f"It does on all {drawn:,} random and {len(defined) - drawn:,} extreme inputs{within}.{left_out}",
+        checked=len(defined),
+        **evidence,
+    )
+
+
+def matches(expected: Row, got: Answer, tolerance: float) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        return a is b or alike(a, b) or (is_number(a) and is_number(b) and abs(float(a) - float(b)) <= tolerance > 0)
+
+    return not isinstance(got, str) and len(got) == len(expected) and all(map(same, expected, got))
+
+
+def shrink(row: Row, is_wrong: Callable[[Row], bool], setting: Setting) -> Row:
+    """Drop tokens, then swap them for the first few of the vocabulary, as long as the input stays wrong."""
+    tries = 0
+    while tries < _MOST_SHRINKING_TRIES:
+        shorter = [row[:i] + row[i + 1 :] for i in range(len(row)) if len(row) > setting.min_len]
+        simpler = [
+            [*row[:i], token, *row[i + 1 :]]
+            for i in range(len(row))
+            for token in setting.vocab[: min(2, setting.id_of(row[i]))]
+            if setting.id_of(token) < setting.id_of(row[i])
+        ]
+        for candidate in shorter + simpler:
+            tries += 1
+            if is_wrong(candidate):
+                row = candidate
+                break
+        else:
+            break
+    return row
+
+
+def _under(setting: Setting) -> str:
+    return f" under the mask {', '.join(setting.masks)}" if setting.is_masked else ""
+
+
+def _plain(answer: Answer) -> Any:
+    return answer if isinstance(answer, str) else [to_plain(value) for value in answer]

@@ -1,0 +1,159 @@
+"""`ll.compile`: the pipeline from a RASP program to a checked model."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from lemmalens.constructions.rasp.assembling import assemble
+from lemmalens.constructions.rasp.blocks import Blocks, build_blocks
+from lemmalens.constructions.rasp.checking import agreement, mask_is_enough, unchecked
+from lemmalens.constructions.rasp.expressions import Expressions, extract
+from lemmalens.constructions.rasp.inputs import Inputs, choose_inputs, listed_inputs
+from lemmalens.constructions.rasp.interpreter import Interpreter
+from lemmalens.constructions.rasp.lowering import lower
+from lemmalens.constructions.rasp.model import CompiledModel
+from lemmalens.constructions.rasp.requests import resolve
+from lemmalens.constructions.rasp.setting import Setting
+from lemmalens.constructions.rasp.splitting import split_heads
+from lemmalens.constructions.rasp.truth import ground_truth
+from lemmalens.constructions.rasp.variables import Head, Inexact, Lowered, TooLarge, Variable
+from lemmalens.core.claims import Claim, Verdict
+from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range
+from lemmalens.core.masks import Mask
+from lemmalens.tasks.base import Task
+
+MEMORY_LIMIT_MB = 1000
+# Even with no check, a few inputs are interpreted, to see which Aggregates take true means.
+_PROBES = 4
+
+
+class Mismatch(LemmaLensError):
+    """The check found an input on which the weights and the interpreter differ."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    dtype: str | None
+    softest: bool
+    memory_limit: float
+
+
+def compile(
+    program: Any,
+    vocab: Iterable[Any] | None = None,
+    max_len: int | None = None,
+    architecture: str | None = None,
+    *,
+    mask: str | Mask | Sequence[str | Mask] | None = None,
+    scratch: int = 0,
+    source_length: int | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    check: bool | int | Iterable[Iterable[Any]] = True,
+    attention: str = "sharp",
+    dtype: str | None = None,
+    memory_limit_mb: float = MEMORY_LIMIT_MB,
+    seed: int = 0,
+) -> CompiledModel:
+    """Compile an S-Op of `tracr.rasp`, a library program by name, or "file.py:name", and check the result.
+
+    `architecture` is "encoder", "decoder" or "encoder-decoder". `mask`, one or one for each layer, replaces a
+    single stack's own. `scratch` tokens are added to every input, beyond `max_len`. An encoder-decoder's encoder
+    takes the first `source_length` tokens. `check` is False, a number of inputs, or your own list of them.
+    `attention="softest"` gives the lowest scores whose error bounds still guarantee the output. The dtype is
+    float32 where that is enough, and otherwise float64.
+    """
+    require_choice("attention", attention, ("sharp", "softest"))
+    require_choice("dtype", dtype or "float32", ("float32", "float64"))
+    require_positive("memory_limit_mb", memory_limit_mb)
+    request = resolve(program, vocab, max_len, architecture, mask, scratch, source_length, parameters)
+    setting = request.setting
+    expressions = extract(request.expression, setting)
+    inputs = _inputs(setting, check, seed, request.task)
+    options = _Options(dtype, attention == "softest", memory_limit_mb * 1e6)
+    model, interpreter = _build(request.name, expressions, setting, inputs, options)
+    model.record(_findings(model, interpreter, inputs, checked=check is not False))
+    return model
+
+
+def _inputs(setting: Setting, check: Any, seed: int, task: Task | None) -> Inputs:
+    require_range("seed", seed, 0)
+    if isinstance(check, bool):
+        return choose_inputs(setting, None if check else _PROBES, seed, task)
+    if isinstance(check, int):
+        require_range("The number of inputs to check", check, 1, 10_000_000)
+        return choose_inputs(setting, check, seed, task)
+    if not isinstance(check, Iterable) or isinstance(check, str):
+        raise LemmaLensError(f"check must be True, False, a number of inputs or a list of inputs, not {check!r}.")
+    return listed_inputs(setting, check)
+
+
+def _build(
+    name: str, expressions: Expressions, setting: Setting, inputs: Inputs, options: _Options
+) -> tuple[CompiledModel, Interpreter]:
+    # Lowering first refuses a program that is too large before any time goes into interpreting it.
+    averaged: set[int] = set()
+    interpreter = Interpreter(expressions, setting.masks[0])
+    while True:
+        lowered, sides, blocks = _lower_exactly(expressions, setting, averaged, options)
+        if len(setting.masks) > 1:
+            interpreter = Interpreter(expressions, setting.masks[0], _mask_of_each(blocks, setting))
+        for row in inputs.rows:
+            interpreter.answer(setting.with_scratch(row))
+        moved = {id(v.expr) for v in lowered.computed if isinstance(v.op, Head) and not v.numerical}
+        if not (interpreter.averaged & moved) - averaged:
+            break
+        averaged |= interpreter.averaged
+    model, places = assemble(lowered, blocks, sides, setting, options.memory_limit)
+    output_values = [None] * lowered.output.numerical + [group[0] for group in lowered.output.groups]
+    model.describe(name, setting, ground_truth(expressions, lowered, blocks, places), output_values)
+    model.interpreter = interpreter
+    return model, interpreter
+
+
+def _lower_exactly(
+    expressions: Expressions, setting: Setting, averaged: Set[int], options: _Options
+) -> tuple[Lowered, dict[Variable, tuple[str, ...]], Blocks]:
+    """Where numbers are too blurred for an expression, try again with all that it reads held as tables."""
+    exact: set[int] = set()
+    blurred = None
+    while True:
+        try:
+            lowered = lower(expressions, setting, averaged, exact, options.memory_limit)
+            sides = split_heads(lowered, setting)
+            return lowered, sides, build_blocks(lowered, setting.length, sides, options.dtype, options.softest)
+        except Inexact as error:
+            if expressions.upstream(error.expr) <= exact:
+                raise
+            exact |= expressions.upstream(error.expr)
+            blurred = error
+        except TooLarge as error:
+            raise (blurred or error) from None
+
+
+def _mask_of_each(blocks: Blocks, setting: Setting) -> dict[int, str]:
+    heads = {variable: layer for variable, layer in blocks.layer_of.items() if isinstance(variable.op, Head)}
+    return {id(variable.expr): setting.masks[min(layer, len(setting.masks) - 1)] for variable, layer in heads.items()}
+
+
+def _findings(model: CompiledModel, interpreter: Interpreter, inputs: Inputs, checked: bool) -> list[Claim]:
+    setting = model.setting
+    masking = [mask_is_enough(setting, interpreter, inputs)] if setting.is_masked else []
+    if setting.source_length and masking and masking[0].verdict is Verdict.REFUTED:
+        raise LemmaLensError(
+            "Cannot split this program: a source position needs a slot, or a slot needs a later slot. "
+            f"{masking[0].finding} To compute it under that mask, compile one stack with mask='{setting.masks[0]}'."
+        )
+    if not checked:
+        return [unchecked(), *masking]
+    verdict = agreement(model, interpreter, inputs)
+    if verdict.verdict is Verdict.REFUTED:
+        raise Mismatch(f"The compiled model differs from the interpreter, so it is withheld. {verdict.finding}")
+    if verdict.evidence["undefined"] == len(inputs.rows):
+        try:
+            interpreter.trace(setting.with_scratch(min(inputs.rows, key=len)))
+        except LemmaLensError as error:
+            raise LemmaLensError(
+                f"{error} It raises on all {len(inputs.rows):,} inputs tried; fix it, or give inputs on which it "
+                "has an answer in `check`."
+            ) from error
+    return [verdict, *masking]

@@ -1,0 +1,208 @@
+"""From RASP expressions to variables and operations. Nothing here depends on the dtype."""
+
+import functools
+from collections.abc import Callable, Hashable, Set
+from typing import Any
+
+import numpy as np
+from tracr.rasp import rasp
+
+from lemmalens.constructions.rasp.expressions import Expressions
+from lemmalens.constructions.rasp.selectors import Selectors, most_selected, selects_itself
+from lemmalens.constructions.rasp.setting import Setting
+from lemmalens.constructions.rasp.stream import Stream
+from lemmalens.constructions.rasp.value_sets import NeverOccurs, cluster, combinations, means_by_count
+from lemmalens.constructions.rasp.values import distinct, identity, is_number
+from lemmalens.constructions.rasp.variables import Combination, Group, Head, Lowered, Term, TooLarge, Variable
+
+# A categorical output with more values than this is read as a number.
+_MOST_OUTPUT_VALUES = 1024
+
+
+def lower(
+    expressions: Expressions, setting: Setting, averaged: Set[int], exact: Set[int], memory_limit: float
+) -> Lowered:
+    """`averaged` names the Aggregates that must hold a true mean; `exact`, the expressions to keep as tables."""
+    return _Lowering(Stream(expressions, setting, memory_limit), averaged, exact).run()
+
+
+class _Lowering:
+    def __init__(self, stream: Stream, averaged: Set[int], exact: Set[int]) -> None:
+        self.stream, self.averaged, self.exact = stream, averaged, exact
+        self.variables: dict[int, Variable] = {}
+        self.selectors = Selectors(stream, self.variables)
+        # For each Aggregate, the values that it can take when it selects a given number of keys.
+        self.values_at: dict[int, Callable[[int], set[Hashable]]] = {}
+
+    def run(self) -> Lowered:
+        stream = self.stream
+        for expr in stream.expressions.ordered:
+            if isinstance(expr, rasp.SOp):
+                self.variables[id(expr)] = self.lower(expr)
+        output = self.variables[id(stream.expressions.output)]
+        if output.numerical and rasp.is_categorical(stream.expressions.output) and _has_few_values(output):
+            output = stream.categorical(output)
+        if stream.setting.is_aligned:
+            output = self.fetched(output)
+        return Lowered(stream.variables, output, stream.indices_if_used, self.selectors.raising)
+
+    def lower(self, expr: Any) -> Variable:
+        stream = self.stream
+        numerical = rasp.is_numerical(expr) and id(expr) not in self.exact
+        if isinstance(expr, rasp.TokensType):
+            return stream.tokens
+        if isinstance(expr, rasp.IndicesType):
+            return stream.indices
+        if isinstance(expr, rasp.LengthType):
+            return self.count(expr, [], numerical)
+        if isinstance(expr, rasp.Full):
+            return stream.apply(expr, lambda _: expr.fill, [stream.variables[0]], numerical)
+        if isinstance(expr, rasp.ConstantSOp):
+            return stream.apply(expr, lambda index: expr.value[index], [stream.indices], numerical)
+        if isinstance(expr, rasp.Map):
+            return stream.apply(expr, expr.f, [self.variables[id(expr.inner)]], numerical)
+        if isinstance(expr, rasp.SequenceMap):
+            return self.sequence_map(expr, numerical)
+        if isinstance(expr, rasp.SelectorWidth):
+            return self.count(expr, self.selectors.terms(expr.selector), numerical)
+        return self.aggregate(expr)
+
+    def sequence_map(self, expr: Any, numerical: bool) -> Variable:
+        first, second = self.variables[id(expr.fst)], self.variables[id(expr.snd)]
+        if id(expr) not in self.exact and _is_linear(expr, first, second):
+            factors = (float(expr.fst_fac), float(expr.snd_fac))
+            numbers = lambda: combinations(expr, first.all_numbers(), None if first is second else second.all_numbers())  # noqa: E731
+            return self.stream.add(
+                expr,
+                [(None,)] if first.others or second.others else [],
+                Combination((first, second), factors),
+                numbers=functools.cache(numbers),
+                largest=abs(factors[0]) * first.bound + abs(factors[1]) * second.bound,
+            )
+        if first is second:
+            return self.stream.apply(expr, lambda x: expr.f(x, x), [first], numerical)
+        if self.is_mean_and_count(expr.fst, expr.snd):
+            return self.stream.apply(expr, self.where_possible(expr.fst, expr.f), [first, second], numerical)
+        if self.is_mean_and_count(expr.snd, expr.fst):
+            swapped = self.where_possible(expr.snd, lambda mean, count: expr.f(count, mean))
+            return self.stream.apply(expr, swapped, [second, first], numerical)
+        return self.stream.apply(expr, expr.f, [first, second], numerical)
+
+    def is_mean_and_count(self, mean: Any, count: Any) -> bool:
+        """A sum is written so. Few means go with each count, which keeps its table small."""
+        both = isinstance(mean, rasp.Aggregate) and isinstance(count, rasp.SelectorWidth)
+        return both and mean.selector is count.selector and len(set(self.stream.setting.masks)) == 1
+
+    def where_possible(self, aggregate: rasp.Aggregate, function: Callable[..., Any]) -> Callable[..., Any]:
+        def restricted(mean: Any, count: int) -> Any:
+            if identity(mean) not in self.values_at[id(aggregate)](count):
+                raise NeverOccurs
+            return function(mean, count)
+
+        return restricted
+
+    def count(
+        self, expr: rasp.SOp, terms: list[Term], numerical: bool = False, beside: Variable | None = None
+    ) -> Variable:
+        least = int(selects_itself(terms))
+        most = max(least, most_selected(terms, self.stream))
+        shares = [1 / (count + 1) for count in range(least, most + 1)]
+        head = Head(terms, most, None, np.ones(1), beside)
+        share = self.stream.add(expr, [], head, numbers=lambda: shares, largest=1.0, role="share")
+        return self.stream.apply(expr, lambda x: round(1 / x) - 1, [share], numerical, role="count" if beside else "")
+
+    def aggregate(self, expr: Any) -> Variable:
+        terms = self.selectors.terms(expr.selector)
+        most, values = most_selected(terms, self.stream), self.variables[id(expr.sop)]
+        defaults = [] if selects_itself(terms) else [expr.default]
+        means = functools.cache(lambda: means_by_count(expr, values.all_numbers(), most))
+        exact = id(expr) in self.exact
+        # A mean of equal numbers is a float, and a single number keeps its type. Only the count tells them apart.
+        needs_count = exact and most > 1 and values.holds_numbers
+        role = "mean" if needs_count else ""
+        wants_number = values.numerical or (rasp.is_numerical(expr) and (most > 1 or not exact))
+        if values.holds_numbers and (wants_number or id(expr) in self.averaged):
+            groups = _with_default([values.groups[i] for i in values.others], [d for d in defaults if not is_number(d)])
+            own = [default for default in defaults if is_number(default)]
+            variable = self.stream.add(
+                expr,
+                groups,
+                Head(terms, most, values, _default(groups, defaults, numerical=True)),
+                numbers=functools.cache(
+                    lambda: distinct([*(m for row in means().values() for m in row), *values.all_numbers(), *own])
+                ),
+                largest=max([values.bound, *(abs(float(default)) for default in own)]),
+                role=role,
+            )
+        else:
+            groups = _with_default([_with_own_means(expr, group, most) for group in values.groups], defaults)
+            variable = self.stream.add(expr, groups, Head(terms, most, values, _default(groups, defaults)), role=role)
+        self.values_at[id(expr)] = functools.cache(lambda count: _values_at(count, variable, values, defaults, means))
+        if not needs_count:
+            return variable
+        count = self.count(expr, terms, beside=values)
+        return self.stream.apply(expr, self.where_possible(expr, lambda mean, _: mean), [variable, count])
+
+    def fetched(self, output: Variable) -> Variable:
+        """The output, copied to the decoder slot of the same index."""
+        indices = self.stream.indices
+        head = Head([Term(indices, indices, np.eye(indices.width, dtype=bool))], 1, output, np.zeros(output.width))
+        details = {"numbers": output.numbers, "largest": output.largest}
+        return self.stream.add(output.expr, output.groups, head, f"{output.name}:answer", role="answer", **details)
+
+
+def _is_linear(expr: rasp.SequenceMap, *inputs: Variable) -> bool:
+    return (
+        isinstance(expr, rasp.LinearSequenceMap)
+        and is_number(expr.fst_fac)
+        and is_number(expr.snd_fac)
+        and (rasp.is_numerical(expr) or any(variable.numerical for variable in inputs))
+        and all(v.holds_numbers and all(v.groups[i][0] is None for i in v.others) for v in inputs)
+    )
+
+
+def _has_few_values(variable: Variable) -> bool:
+    try:
+        return len(cluster(variable.all_numbers())) <= _MOST_OUTPUT_VALUES
+    except TooLarge:
+        return False
+
+
+def _values_at(
+    count: int, mean: Variable, values: Variable, defaults: list[Any], means: Callable[[], dict[int, list[float]]]
+) -> set[Hashable]:
+    if count == 0:
+        return set(map(identity, defaults))
+    if count == 1:
+        numbers = values.all_numbers()
+    elif mean.numerical:
+        numbers = means().get(count, [])
+    else:
+        numbers = [number for number in mean.all_numbers() if isinstance(number, float)]
+    return set(map(identity, numbers + [value for index in values.others for value in values.groups[index]]))
+
+
+def _with_own_means(expr: rasp.Aggregate, group: Group, most: int) -> Group:
+    """The group with what the interpreter makes of several copies of it: 1.0 from 1, or a rounding of 0.1."""
+    if most < 2 or not is_number(group[0]):
+        return group
+    if all(value == group[0] and value % 1 == 0 and abs(value) < 2**40 for value in group):
+        return tuple(distinct([*group, float(group[0]) + 0.0]))
+    if isinstance(group[0], int) and abs(group[0]) >= 2**40:
+        return (*group, float(group[0]))
+    return tuple(distinct([*group, *(mean for row in means_by_count(expr, group, most).values() for mean in row)]))
+
+
+def _with_default(groups: list[Group], defaults: list[Any]) -> list[Group]:
+    known = {identity(group[0]) for group in groups}
+    return groups + [(default,) for default in defaults if identity(default) not in known]
+
+
+def _default(groups: list[Group], defaults: list[Any], numerical: bool = False) -> np.ndarray:
+    vector = np.zeros(numerical + len(groups))
+    for default in defaults:
+        if numerical and is_number(default):
+            vector[0] = default
+        else:
+            vector[numerical + [identity(group[0]) for group in groups].index(identity(default))] = 1
+    return vector

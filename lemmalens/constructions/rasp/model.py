@@ -1,0 +1,247 @@
+"""A compiled program: the plain hooked transformer, plus its vocabulary, ground truth and verdict."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from lemmalens.constructions.rasp import guards, storage, views
+from lemmalens.constructions.rasp.setting import PAD, Row, Setting
+from lemmalens.constructions.rasp.values import identity, is_number, require_storable
+from lemmalens.core.claims import Claim
+from lemmalens.core.documents import plain
+from lemmalens.core.errors import LemmaLensError, require_range
+from lemmalens.core.masks import Mask
+from lemmalens.models.checkpoints import Checkpoint
+from lemmalens.models.config import TransformerConfig
+from lemmalens.models.inputs import checked_inputs
+from lemmalens.models.layers import is_hooked
+from lemmalens.models.transformer import Transformer
+
+if TYPE_CHECKING:
+    from lemmalens.constructions.rasp.interpreter import Interpreter
+
+# Activations of one layer for one chunk of a batch; small enough to stay near the cache.
+_CHUNK_ENTRIES = 2_000_000
+
+
+class _WithBos(Mask):
+    """A window or band over the program's positions. BOS stays in sight, since heads rest on it, and sees nothing."""
+
+    def allowed(self, length: int) -> Bool[np.ndarray, "query key"]:
+        allowed = np.pad(super().allowed(length - 1), ((1, 0), (1, 0)))
+        allowed[:, 0] = True
+        return allowed
+
+
+class CompiledModel(Transformer):
+    """Logit i stands for `output_values[i]`. If `numerical`, column 0 is the number and the rest flag other values."""
+
+    kind: ClassVar[str] = "compiled"
+    setting: Setting
+    output_values: list[Any]
+    # The program is code, so a checkpoint does not hold it.
+    interpreter: "Interpreter | None" = None
+
+    def __init__(self, cfg: TransformerConfig) -> None:
+        super().__init__(cfg)
+        for block in self.blocks:
+            if block.mask.kind in ("window", "band"):
+                block.mask = _WithBos(block.mask.kind, block.mask.size)
+
+    def describe(self, name: str, setting: Setting, truth: dict[str, Any], output_values: list[Any]) -> None:
+        """Record what the weights were compiled from."""
+        self.setting, self.output_values = setting, output_values
+        self.metadata["program"] = storage.program_record(name, setting, truth)
+
+    @property
+    def truth(self) -> dict[str, Any]:
+        return self.metadata["program"]["truth"]
+
+    @property
+    def vocab(self) -> tuple[Any, ...]:
+        return self.setting.vocab
+
+    @property
+    def numerical(self) -> bool:
+        return self.cfg.output == "numbers"
+
+    @property
+    def claims(self) -> list[Claim]:
+        """What the check at compile time found; an edit of the weights does not update it."""
+        return [Claim(**claim) for claim in self.metadata["program"]["claims"]]
+
+    @property
+    def verdict(self) -> Claim:
+        """Whether the weights agree with the interpreter."""
+        return self.claims[0]
+
+    @property
+    def real_heads(self) -> set[tuple[int, int]]:
+        """The (layer, head) pairs of `blocks.L.attn` that the program uses. The others have no weights."""
+        return {(h["layer"], h["head"]) for h in self.truth["heads"] if h["module"] == f"blocks.{h['layer']}.attn"}
+
+    def head_labels(self, module: str = "blocks.{}.attn") -> list[list[str]]:
+        """[layer][head]: what each head computes, or ""."""
+        labels = {(h["module"], h["head"]): f"{h['variable']} = {h['expression']}" for h in self.truth["heads"]}
+        layers = range(len(self.encoder if module.startswith("encoder") else self.blocks))
+        return [[labels.get((module.format(i), head), "") for head in range(self.cfg.n_heads)] for i in layers]
+
+    def to_tokens(self, tokens: Any) -> Int[Tensor, "batch pos"]:
+        """Ids for one input or a list of inputs, with BOS and scratch tokens, padded on the right."""
+        is_batch = isinstance(tokens, list) and any(isinstance(row, list) for row in tokens[:1])
+        return self._ids([self.setting.checked(row) for row in (tokens if is_batch else [tokens])])
+
+    def rows(self, length: int) -> list[int]:
+        """The tensor row of each value that `run` returns for an input of this length."""
+        return self.setting.answer_rows(length)
+
+    def token_labels(self, tokens: Iterable[Any]) -> list[str]:
+        return views.token_labels(self.setting, self.setting.checked(tokens))
+
+    def final_states(
+        self,
+        inputs: Any,
+        attention_mask: Any = None,
+        positions: Int[Tensor, "batch pos"] | None = None,
+        source_length: int | None = None,
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """As in any transformer, but pad tokens are masked without being asked."""
+        ids = checked_inputs(inputs, self.cfg.d_vocab, None, self.W_E)
+        if attention_mask is None and not (real := ids != self.setting.id_of(PAD)).all():
+            attention_mask = real
+        if positions is None and self.encoder:
+            # Slots keep their places behind a padded source.
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        return super().final_states(ids, attention_mask, positions, source_length)
+
+    def decode(self, logits: Float[Tensor, "batch pos out"]) -> list[Row]:
+        """The value at each tensor row."""
+        return views.decode(logits.detach().cpu().numpy(), self.output_values[self.numerical :], self.numerical)
+
+    def run(self, tokens: Iterable[Any], strict: bool = True) -> Row:
+        """One value for each token and scratch token."""
+        return self.run_batch([tokens], strict)[0]
+
+    def run_batch(self, inputs: Iterable[Iterable[Any]], strict: bool = True) -> list[Row]:
+        """Rows may differ in length. An input on which the program has no answer is an error, unless `strict` is
+        off or a hook is set, since an edit may leave any state."""
+        if not isinstance(inputs, Iterable):
+            raise LemmaLensError(f"A batch is a list of inputs, not {inputs!r}.")
+        rows = [self.setting.checked(row) for row in inputs]
+        answers, faults = self.answers(rows, strict and not self._is_edited)
+        for row, fault in zip(rows, faults, strict=True):
+            if fault:
+                raise LemmaLensError(f"There is no answer for {row}: {fault}.")
+        return answers
+
+    @torch.no_grad()
+    def answers(self, rows: Sequence[Row], guarded: bool = True) -> tuple[list[Row], list[str]]:
+        """For checked rows: the outputs, and why each row has no answer, or ""."""
+        cfg, setting = self.cfg, self.setting
+        widest = max(cfg.d_model, cfg.n_heads * max(cfg.d_head, cfg.n_ctx), int(np.max(cfg.d_mlp)))
+        # A hook may hold a tensor for the whole batch.
+        size = max(1, len(rows) if self._is_edited else _CHUNK_ENTRIES // (widest * cfg.n_ctx))
+        answers: list[Row] = []
+        faults: list[str] = []
+        for start in range(0, len(rows), size):
+            chunk = rows[start : start + size]
+            states = self.final_states(self._ids(chunk))
+            longest = max(map(len, chunk))
+            values = self.decode(self.read_out(states[:, setting.answer_rows(longest)]))
+            lengths = np.array([len(row) + setting.scratch for row in chunk])
+            answers += [row[:length] for row, length in zip(values, lengths, strict=True)]
+            if guarded and self.truth["guards"]:
+                real = np.arange(lengths.max()) < lengths[:, None]
+                seen = states[:, setting.token_rows(longest)].cpu().numpy()
+                faults += guards.faults(self.truth, seen, real, setting.length)
+            else:
+                faults += [""] * len(chunk)
+        return answers, faults
+
+    def generate(self, prompt: Iterable[Any], steps: int | None = None, stop: Any = None) -> Row:
+        """New tokens: the last position's output is appended, `steps` times or until the model is full.
+
+        It ends early at None or at `stop`, neither of which is returned.
+        """
+        setting = self.setting
+        if setting.scratch or setting.is_aligned:
+            raise LemmaLensError("To generate, compile without scratch, and give an encoder-decoder its source_length.")
+        row = setting.checked(prompt)
+        room = setting.max_len - len(row) + 1
+        if steps is not None:
+            require_range(f"steps, after {len(row)} tokens of at most {setting.max_len},", steps, 0, room)
+        new: Row = []
+        for _ in range(room if steps is None else steps):
+            value = self.run(row + new)[-1]
+            token = None if value is None else self._token_for(value)
+            if value is None or identity(token) == identity(stop):
+                break
+            new.append(token)
+        return new
+
+    def _token_for(self, value: Any) -> Any:
+        same = [token for token in self.vocab if identity(token) == identity(value)]
+        if not same and is_number(value):
+            near = [token for token in self.vocab if is_number(token) and abs(token - value) <= self.truth["tolerance"]]
+            same = sorted(near, key=lambda token: abs(token - value))
+        if not same:
+            raise LemmaLensError(f"The model's output {value!r} is not in its vocabulary, so it cannot be fed back.")
+        return same[0]
+
+    def interpret(self, tokens: Iterable[Any]) -> dict[str, Row]:
+        """Every variable's values, from the interpreter under this model's masks."""
+        return self._program().trace(self.setting.with_scratch(self.setting.checked(tokens)))
+
+    def check(self, inputs: Iterable[Iterable[Any]]) -> Claim:
+        """Compare the weights, as they are now, with the interpreter on these inputs."""
+        from lemmalens.constructions.rasp.checking import agreement
+        from lemmalens.constructions.rasp.inputs import listed_inputs
+
+        return agreement(self, self._program(), listed_inputs(self.setting, inputs))
+
+    @torch.no_grad()
+    def read_variables(self, tokens: Iterable[Any]) -> dict[str, Row]:
+        """Every variable's values, decoded from the final residual stream."""
+        row = self.setting.checked(tokens)
+        return views.read_variables(self.truth, self.setting, self.final_states(self._ids([row])).cpu().numpy(), row)
+
+    @torch.no_grad()
+    def residual_view(self, tokens: Iterable[Any]) -> dict[str, Any]:
+        """The fields of `reports.exhibits.ResidualView`, apart from its title and caption."""
+        row = self.setting.checked(tokens)
+        _, cache = self.run_with_cache(self._ids([row]), names_filter=lambda name: "hook_resid_" in name)
+        return views.residual_view(self.truth, self.setting, {name: cache[name].cpu().numpy() for name in cache}, row)
+
+    @property
+    def _is_edited(self) -> bool:
+        return is_hooked(*self.hook_dict.values())
+
+    def _program(self) -> "Interpreter":
+        if self.interpreter is None:
+            raise LemmaLensError("A loaded model does not hold its program; compile it again, or use read_variables.")
+        return self.interpreter
+
+    def _ids(self, rows: Sequence[Row]) -> Int[Tensor, "batch pos"]:
+        laid_out = [self.setting.layout(row) for row in rows]
+        ids = np.full((len(rows), max(map(len, laid_out))), self.setting.id_of(PAD))
+        for index, row in enumerate(laid_out):
+            ids[index, : len(row)] = list(map(self.setting.id_of, row))
+        return torch.from_numpy(ids).to(self.device)
+
+    def checkpoint(self) -> Checkpoint:
+        require_storable("token", self.vocab)
+        require_storable("output", self.output_values)
+        return super().checkpoint()
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        model = super().from_checkpoint(checkpoint)
+        model.setting, model.output_values = storage.read_program(model.metadata, model.cfg)
+        return model
+
+    def record(self, claims: Sequence[Claim]) -> None:
+        self.metadata["program"]["claims"] = plain(list(claims))

@@ -1,0 +1,127 @@
+"""Any formula of selectors as a conjunction of tables, which one head can score."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tracr.rasp import rasp
+
+from lemmalens.constructions.rasp.stream import Stream
+from lemmalens.constructions.rasp.variables import Inexact, RaisingPairs, Term, Variable
+
+_RAISES = 2
+
+
+@dataclass(frozen=True)
+class Clause:
+    """A table with an axis for each of the query variables, then one for each of the key variables."""
+
+    queries: tuple[Variable, ...]
+    keys: tuple[Variable, ...]
+    selected: np.ndarray
+
+    def spread(self, queries: tuple[Variable, ...], keys: tuple[Variable, ...]) -> np.ndarray:
+        """The table with its axes placed among those of more variables."""
+        axes = [*map(queries.index, self.queries), *(len(queries) + keys.index(key) for key in self.keys)]
+        missing = [axis for axis in range(len(queries) + len(keys)) if axis not in axes]
+        return np.expand_dims(self.selected.transpose(np.argsort(axes)), missing)
+
+
+class Selectors:
+    """`&` adds scores, so it is free. `|` of different variables needs their joint one-hot, from an MLP."""
+
+    def __init__(self, stream: Stream, variables: dict[int, Variable]) -> None:
+        self._stream, self._variables = stream, variables
+        self._tables: dict[int, Clause] = {}
+        self.raising: list[RaisingPairs] = []
+
+    def terms(self, selector: rasp.Selector) -> list[Term]:
+        terms = []
+        for clause in self._clauses(selector, negated=False):
+            queries, keys = (self._stream.joint(selector, side) for side in (clause.queries, clause.keys))
+            terms.append(Term(queries, keys, clause.selected.reshape(queries.width, keys.width)))
+        return terms
+
+    def _clauses(self, selector: Any, negated: bool) -> list[Clause]:
+        if isinstance(selector, rasp.SelectorNot):
+            return self._clauses(selector.inner, not negated)
+        if isinstance(selector, rasp.SelectorAnd | rasp.SelectorOr):
+            first, second = (self._clauses(child, negated) for child in selector.children)
+            if isinstance(selector, rasp.SelectorAnd) != negated:
+                return first + second
+            return [self._either(selector, first, second)]
+        if id(selector) not in self._tables:
+            self._tables[id(selector)] = self._table(selector)
+        clause = self._tables[id(selector)]
+        return [Clause(clause.queries, clause.keys, clause.selected ^ negated)]
+
+    def _either(self, selector: rasp.Selector, first: list[Clause], second: list[Clause]) -> Clause:
+        queries, keys = (
+            tuple(sorted({v for clause in first + second for v in getattr(clause, side)}, key=lambda v: v.index))
+            for side in ("queries", "keys")
+        )
+        sizes = [math.prod(variable.width for variable in side) for side in (queries, keys)]
+        self._stream.require_table(selector, sizes, bytes_each=32)
+        sides = [np.ones([variable.width for variable in queries + keys], dtype=bool) for _ in range(2)]
+        for side, clauses in zip(sides, (first, second), strict=True):
+            for clause in clauses:
+                side &= clause.spread(queries, keys)
+        return Clause(queries, keys, sides[0] | sides[1])
+
+    def _table(self, selector: Any) -> Clause:
+        stream = self._stream
+        if isinstance(selector, rasp.ConstantSelector):
+            queries = keys = stream.indices
+            predicate = lambda key, query: selector.value[query][key]  # noqa: E731
+        else:
+            queries, keys = (stream.categorical(self._variables[id(v)]) for v in (selector.queries, selector.keys))
+            predicate = selector.predicate
+        rows, columns = ([value for group in variable.groups for value in group] for variable in (queries, keys))
+        stream.require_table(selector, [len(rows), len(columns)], bytes_each=32)
+        results = _evaluate(predicate, rows, columns)
+        chosen, passed = (_by_group(results == outcome, queries, keys) for outcome in (True, False))
+        if (chosen & passed).any():
+            query, key = np.argwhere(chosen & passed)[0]
+            raise Inexact(
+                selector,
+                f"its predicate depends on the rounding or type of the key {keys.groups[key][:3]} or the query "
+                f"{queries.groups[query][:3]}, which a transformer cannot see; round the numbers first.",
+            )
+        if not (chosen | passed).all():
+            self.raising.append(RaisingPairs(stream.expressions.names[id(selector)], queries, keys, ~(chosen | passed)))
+        return Clause((queries,), (keys,), chosen)
+
+
+def _evaluate(predicate: Any, queries: list[Any], keys: list[Any]) -> np.ndarray:
+    exact = all(type(value) in (bool, int, float) and abs(value) < 2**53 for value in itertools.chain(queries, keys))
+    if exact and isinstance(predicate, rasp.Comparison):
+        compared = predicate(np.array(keys, dtype=float)[None], np.array(queries, dtype=float)[:, None])
+        return np.broadcast_to(compared, (len(queries), len(keys)))
+
+    def outcome(key: Any, query: Any) -> int:
+        try:
+            return bool(predicate(key, query))
+        except Exception:
+            return _RAISES
+
+    return np.array([[outcome(key, query) for key in keys] for query in queries], dtype=np.int8)
+
+
+def _by_group(holds: np.ndarray, queries: Variable, keys: Variable) -> np.ndarray:
+    for axis, variable in enumerate((queries, keys)):
+        if holds.shape[axis] > variable.width:
+            holds = np.logical_or.reduceat(holds, np.cumsum([0, *map(len, variable.groups[:-1])]), axis)
+    return holds
+
+
+def most_selected(terms: list[Term], stream: Stream) -> int:
+    """Each index occurs once, so a table with indices for keys bounds the count."""
+    counts = [int(term.selected.sum(1).max()) for term in terms if term.keys is stream.indices_if_used]
+    return min([stream.setting.length, *counts])
+
+
+def selects_itself(terms: list[Term]) -> bool:
+    """Every mask lets a position see itself, so such a selector is never empty."""
+    return all(term.selected.diagonal().all() if term.keys is term.queries else term.selected.all() for term in terms)

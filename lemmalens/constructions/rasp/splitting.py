@@ -1,0 +1,63 @@
+"""Which side of an encoder-decoder each head's keys lie on, when its query is a decoder slot."""
+
+import numpy as np
+
+from lemmalens.constructions.rasp.expressions import label
+from lemmalens.constructions.rasp.setting import SCRATCH, Setting
+from lemmalens.constructions.rasp.values import identity, is_number
+from lemmalens.constructions.rasp.variables import Head, Lookup, Lowered, Variable
+from lemmalens.core.errors import LemmaLensError
+
+SELF, CROSS = "attn", "cross_attn"
+
+
+def split_heads(lowered: Lowered, setting: Setting) -> dict[Variable, tuple[str, ...]]:
+    """The decoder modules that run each head. A head that moves one value may run in both; a mean may not."""
+    if not setting.source_length:
+        return {}
+    at_source, at_slots = (_possible(lowered, setting, slots) for slots in (False, True))
+    sides, faults = {}, []
+    for variable in lowered.computed:
+        if isinstance(head := variable.op, Head):
+            sides[variable] = tuple(
+                side
+                for side, keys in ((SELF, at_slots), (CROSS, at_source))
+                if all(t.selected[at_slots[t.queries]][:, keys[t.keys]].any() for t in head.terms)
+            ) or (SELF,)
+            if len(sides[variable]) == 2 and not _moves_one_value(variable, head):
+                faults.append(label(variable.expr))
+    if faults:
+        raise LemmaLensError(
+            f"Cannot split {', '.join(dict.fromkeys(faults))} between an encoder and a decoder: a count or mean may "
+            "have keys on both sides, and two softmaxes do not add up to one. Keep its keys to one side with a "
+            f"Select on indices, or compile one stack with mask='prefix:{setting.source_length}'."
+        )
+    return sides
+
+
+def _moves_one_value(variable: Variable, head: Head) -> bool:
+    """True also where a second value would leave a mixture that `run` notices, which a number as default hides."""
+    if head.values is None:
+        return False
+    defaults = [
+        variable.groups[index - variable.numerical]
+        for index in np.flatnonzero(head.default)
+        if index >= variable.numerical
+    ]
+    return head.most <= 1 or not (variable.numerical or any(is_number(group[0]) for group in defaults))
+
+
+def _possible(lowered: Lowered, setting: Setting, slots: bool) -> dict[Variable, np.ndarray]:
+    """Which groups each variable can hold on one side."""
+    possible = {variable: np.ones(len(variable.groups), dtype=bool) for variable in lowered.variables}
+    tokens, split = lowered.variables[2], setting.source_length
+    given = [*setting.vocab] if not slots or split < setting.max_len else []
+    here = set(map(identity, given + [SCRATCH] * (slots and bool(setting.scratch))))
+    possible[tokens] = np.array([identity(group[0]) in here for group in tokens.groups])
+    if lowered.indices:
+        possible[lowered.indices] = (np.arange(setting.length) >= split) == slots
+    for variable in lowered.computed:
+        if isinstance(op := variable.op, Lookup) and not variable.numerical:
+            outcomes = op.outcomes[np.ix_(*(possible[each] for each in op.inputs))]
+            possible[variable] = np.isin(np.arange(variable.width), outcomes)
+    return possible

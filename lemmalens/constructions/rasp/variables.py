@@ -1,0 +1,172 @@
+"""The lowered program: variables of the residual stream, each written once by one of four operations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tracr.rasp import rasp
+
+from lemmalens.constructions.rasp.expressions import label
+from lemmalens.constructions.rasp.values import is_number
+from lemmalens.core.errors import LemmaLensError
+
+# The values that share one direction, because the weights cannot tell them apart: 2 and 2.0, or roundings of 0.3.
+# Every function that reads the direction must treat them alike. The first stands for all.
+Group = tuple[Any, ...]
+# Outcomes that are not an index into the groups.
+RAISES, NEVER = -1, -2
+
+
+class Refusal(LemmaLensError):
+    def __init__(self, expr: rasp.RASPExpr, reason: str) -> None:
+        super().__init__(f"Cannot compile {label(expr)}: {reason}")
+        self.expr = expr
+
+
+class Inexact(Refusal):
+    """The expression needs a distinction that its inputs, as they are held, do not keep."""
+
+
+class TooLarge(Refusal):
+    pass
+
+
+@dataclass(eq=False)
+class Variable:
+    """A one-hot direction for each of `groups`, after one direction for the number if the variable is numerical.
+
+    A numerical variable's groups are its values that are not numbers, such as None; its number is then 0.
+    `numbers` lists every number it can hold, and is called only if a function of it needs them.
+    """
+
+    index: int
+    name: str
+    expr: rasp.RASPExpr
+    groups: list[Group]
+    op: "Op | None" = None
+    numbers: Callable[[], list[Any]] | None = None
+    largest: float = 0.0
+    role: str = ""  # what a helper is for; empty for a variable of the program
+    raised: "Variable | None" = None  # 1 where the function that computes this variable raises
+
+    @property
+    def numerical(self) -> bool:
+        return self.numbers is not None
+
+    @property
+    def width(self) -> int:
+        return self.numerical + len(self.groups)
+
+    @cached_property
+    def others(self) -> list[int]:
+        """The groups that are not numbers."""
+        return [index for index, group in enumerate(self.groups) if not is_number(group[0])]
+
+    @cached_property
+    def as_number(self) -> np.ndarray:
+        """The linear map from the directions to the number."""
+        if self.numerical:
+            return np.eye(1, self.width)[0]
+        return np.array([float(group[0]) if is_number(group[0]) else 0.0 for group in self.groups])
+
+    @property
+    def holds_numbers(self) -> bool:
+        return self.numerical or len(self.others) < len(self.groups)
+
+    @property
+    def bound(self) -> float:
+        return self.largest if self.numerical else float(np.abs(self.as_number).max())
+
+    def all_numbers(self) -> list[Any]:
+        if self.numbers:
+            return self.numbers()
+        return [value for group in self.groups if is_number(group[0]) for value in group]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A function of categorical variables. `outcomes` has an axis for each, and indexes `results`."""
+
+    inputs: tuple[Variable, ...]
+    outcomes: np.ndarray
+    results: list[Group]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A function of a numerical variable that is constant from each of `lows` to the matching one of `highs`."""
+
+    inputs: tuple[Variable]
+    lows: np.ndarray
+    highs: np.ndarray
+    outcomes: np.ndarray  # one for each interval, then one for each of the input's groups
+    results: list[Group]
+
+
+@dataclass(frozen=True)
+class Combination:
+    """A weighted sum of numbers, or None if one of them is None."""
+
+    inputs: tuple[Variable, ...]
+    factors: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Term:
+    queries: Variable
+    keys: Variable
+    selected: np.ndarray  # [query group, key group]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Attention to the keys that all `terms` select, of which there are at most `most`.
+
+    With `values` it writes their mean, or `default` if there are none. Without, it also attends to BOS and
+    writes its share, 1 / (count + 1). `beside` holds it back to the layer of a head that reads that variable.
+    """
+
+    terms: list[Term]
+    most: int
+    values: Variable | None
+    default: np.ndarray
+    beside: Variable | None = None
+
+    @property
+    def inputs(self) -> tuple[Variable, ...]:
+        read = [variable for term in self.terms for variable in (term.queries, term.keys)]
+        return tuple(dict.fromkeys([*read, *filter(None, [self.values])]))
+
+
+Op = Lookup | Steps | Combination | Head
+
+
+@dataclass(frozen=True)
+class RaisingPairs:
+    """The queries and keys on which a Select's predicate raises."""
+
+    name: str
+    queries: Variable
+    keys: Variable
+    raises: np.ndarray
+
+
+@dataclass
+class Lowered:
+    """Variables in order of use. The first three are `one`, `bos` and `tokens`."""
+
+    variables: list[Variable]
+    output: Variable
+    indices: Variable | None
+    raising: list[RaisingPairs] = field(default_factory=list)
+
+    @property
+    def computed(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.op]
+
+
+def may_mix(variable: Variable) -> bool:
+    """Whether a head may leave the one-hot directions at a mixture, which stands for no value."""
+    return isinstance(variable.op, Head) and variable.op.most > 1 and bool(variable.groups)
