@@ -5,13 +5,14 @@ import pytest
 import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 import lemmalens as ll
 from lemmalens.probes import causes, weights
 from lemmalens.probes.subject import bind
 from lemmalens.studies.mechanism import sections
 
+pytestmark = pytest.mark.filterwarnings("ignore:A hook on .* returned a modified tensor")
 CLEAN = torch.randint(11, (3, 7), generator=torch.Generator().manual_seed(0))
 METRIC = causes.logit_difference([1, 1, 1], [2, 2, 2])
 
@@ -39,13 +40,13 @@ def test_an_edit_that_the_native_model_discards_is_an_error():
         causes.intervene(causes.experiment(model, CLEAN, METRIC), edit)
 
 
-def test_a_pattern_hook_that_fires_too_late_is_an_error(llama, monkeypatch):
-    """As on T5, where the hook is shown a pattern that attention has already used."""
-    point = llama.hook_dict["blocks.0.attn.hook_pattern"]
-    monkeypatch.setattr("lemmalens.probes.causes.experiments._live_hooks", {})
-    monkeypatch.setattr(point, "_call_impl", lambda value: (torch.nn.Module._call_impl(point, value), value)[1])
+def test_an_edit_to_a_pattern_of_t5_is_an_error(tmp_path):
+    shape = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    T5ForConditionalGeneration(T5Config(vocab_size=11, decoder_start_token_id=0, **shape)).save_pretrained(tmp_path)
+    model = TransformerBridge.boot_transformers(str(tmp_path), device="cpu")
+    edit = [("encoder_blocks.0.attn.hook_pattern", lambda value, hook: 0 * value)]
     with pytest.raises(ll.LemmaLensError, match="hook_pattern cannot take effect"):
-        causes.put_pattern(causes.experiment(llama, CLEAN, METRIC), (0, 1), np.eye(7))
+        causes.intervene(causes.experiment(model, CLEAN, METRIC), edit)
 
 
 def test_patching_equals_the_library_helper(llama):
@@ -72,7 +73,7 @@ def test_a_head_is_given_the_values_of_its_own_group(llama):
 def test_every_mechanism_section_runs_and_leaves_the_model_alone(llama):
     before, data = llama(CLEAN), {}
     subject = bind(llama, ll.task("markov-stream", length=8))
-    found = sections(subject, construction=subject, data=data, prompts=8)
+    found = sections(subject, construction=subject, data=data, prompts=10)
     assert not [section.text for section in found if "not apply" in section.text]
     scores = data["representations"]["bayes_probabilities"]
     assert not np.allclose(scores["model"][1:], scores["untrained"][1:])

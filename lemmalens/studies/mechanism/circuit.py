@@ -14,7 +14,8 @@ from lemmalens.probes.causes.heads import Head, all_heads, head_name
 from lemmalens.probes.causes.paths import INPUTS
 from lemmalens.reports.exhibits import Bars, Exhibit, Heatmaps, Panel, Series, Table
 from lemmalens.reports.report import Section
-from lemmalens.studies.mechanism.trial import GRADIENT_STEPS, Trial, share_interval
+from lemmalens.studies.mechanism.shares import share_interval
+from lemmalens.studies.mechanism.trial import GRADIENT_STEPS, Trial
 
 # The search aims higher than the claim, since a share shrinks on prompts that did not choose the heads.
 SOUGHT_SHARE, CLAIMED_SHARE = 0.97, 0.9

@@ -11,14 +11,14 @@ from lemmalens.core.claims import Claim
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.core.intervals import Interval
 from lemmalens.probes import causes
-from lemmalens.probes.attention import head_scores
 from lemmalens.probes.causes.heads import Head, all_heads, head_name, require_one_stack, visible_keys
 from lemmalens.reports.exhibits import Table
 from lemmalens.reports.report import Section
+from lemmalens.studies.mechanism.resemblance import Resemblance, resemblances
 from lemmalens.studies.mechanism.trial import Trial
 
 # Attention on the pattern's keys must be more than this far from chance to all of it.
-LEAST_EXCESS = 0.5
+LEAST_EXCESS = 1 / 3
 # An intervention must cost more than this share of what ablating every head costs.
 LEAST_EFFECT = 0.02
 FALSE_NAMING_RATE = 0.05
@@ -32,7 +32,7 @@ class HeadEvidence:
     excess: Interval
     ablated: Interval
     levelled: Interval
-    substituted: Interval | None = None
+    substituted: Interval
 
     def agrees(self, least_rise: float) -> bool:
         return self.excess.low > LEAST_EXCESS and min(self.ablated.low, self.levelled.low) > least_rise
@@ -44,17 +44,18 @@ def naming_section(trial: Trial, data: dict[str, Any]) -> Section:
     references = subject.task.patterns(trial.confirmation.batch)
     if not references:
         raise LemmaLensError("The task offers no reference patterns, so there are no names to give.")
-    seen, again = (head_scores(subject, prompts.batch) for prompts in (trial.selection, trial.confirmation))
+    rng = trial.rng(3)
+    seen, again = (resemblances(subject, prompts.batch, rng) for prompts in (trial.selection, trial.confirmation))
     if not again:
         raise LemmaLensError("The model's attention cannot be scored against the task's patterns.")
-    candidates = {name: _candidates(trial, scores.excess) for name, scores in seen.items()}
+    candidates = {name: _candidates(trial, scores) for name, scores in seen.items() if name in again}
     level = 1 - FALSE_NAMING_RATE / max(1, sum(map(len, candidates.values())))
     least_rise = LEAST_EFFECT * abs(trial.gap)
     claims, rows = [], []
     for name, heads in candidates.items():
         reference = subject.model_pattern(references[name])
-        tested = [_confirm(trial, head, reference, again[name].interval(*head, level)) for head in heads]
-        scored = [again[name].interval(*head, 0.95) for head in all_heads(subject.model)]
+        tested = [_confirm(trial, head, reference, again[name].excess(head, level)) for head in heads]
+        scored = [again[name].excess(head) for head in all_heads(subject.model)]
         ceiling = max(scored, key=lambda interval: interval.high)
         claims.append(naming_claim(name, tested, ceiling, least_rise, trial.seed))
         data["named_heads"][name] = [head_name(one.head) for one in tested if one.agrees(least_rise)]
@@ -123,10 +124,10 @@ def _article(word: str) -> str:
     return "an" if word[:1].lower() in "aeiou" else "a"
 
 
-def _candidates(trial: Trial, excess: np.ndarray) -> list[Head]:
+def _candidates(trial: Trial, resemblance: Resemblance) -> list[Head]:
     """Of the heads that look the part, those whose ablation costs most."""
-    heads = trial.leading_heads(excess.size)
-    return [head for head in heads if excess[head] > LEAST_EXCESS][: 1 if trial.runs < 16 else 4]
+    alike = [head for head in trial.leading_heads() if resemblance.excess(head).estimate > LEAST_EXCESS]
+    return alike[: 1 if trial.runs < 16 else 4]
 
 
 def _confirm(trial: Trial, head: Head, reference: np.ndarray, excess: Interval) -> HeadEvidence:
@@ -142,5 +143,5 @@ def _confirm(trial: Trial, head: Head, reference: np.ndarray, excess: Interval) 
 
 
 def _row(pattern: str, one: HeadEvidence, least_rise: float) -> list[Any]:
-    figures = [interval and interval.estimate for interval in (one.excess, one.ablated, one.levelled, one.substituted)]
+    figures = [interval.estimate for interval in (one.excess, one.ablated, one.levelled, one.substituted)]
     return [pattern, head_name(one.head), *figures, "yes" if one.agrees(least_rise) else "no"]

@@ -12,7 +12,8 @@ from lemmalens.probes.representations import Representations, probe_representati
 from lemmalens.reports.exhibits import Bars, Series
 from lemmalens.reports.report import Section
 from lemmalens.studies.mechanism.naming import claim_id
-from lemmalens.studies.mechanism.trial import Trial, share_interval
+from lemmalens.studies.mechanism.shares import share_interval
+from lemmalens.studies.mechanism.trial import Trial
 
 # The probe must remove this much more of guessing's error than it does in either control.
 LEAST_LEAD = 0.1
@@ -20,7 +21,7 @@ _STAGES = {"hook_resid_pre": "embedding", "hook_resid_mid": "attention {}", "hoo
 
 
 def representation_section(trial: Trial, data: dict[str, Any]) -> Section:
-    subject, batch = trial.subject, trial.fresh(3 * trial.count)
+    subject, batch = trial.subject, trial.subject.task.sample(3 * trial.count, trial.rng(2))
     offered = {name: np.asarray(values) for name, values in subject.task.latents(batch).items()}
     latents = {name: values for name, values in offered.items() if column_count(values) <= MAX_COLUMNS}
     if not latents:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float
 
 from lemmalens.core.errors import require_range
-from lemmalens.core.intervals import Interval
 from lemmalens.models.transformer import Transformer
 from lemmalens.probes import causes
 from lemmalens.probes.causes.heads import Head, all_heads
@@ -17,7 +16,7 @@ from lemmalens.tasks.base import Batch
 
 # Multiplications that all sections together aim to stay within; about 40 s of one processor core.
 _BUDGET = 1e12
-_FEWEST_PROMPTS, _MOST_PROMPTS = 8, 256
+_FEWEST_PROMPTS, _MOST_PROMPTS = 10, 256
 _MOST_PATTERN_ENTRIES = 2**23
 GRADIENT_STEPS = 2
 # Sets these prompts apart from other draws made with the same seed.
@@ -62,8 +61,9 @@ class Trial:
         selection, confirmation = (Prompts(batch, causes.task_experiment(subject, batch)) for batch in batches)
         return cls(subject, seed, selection, confirmation, causes.mean_outputs(selection.experiment), runs)
 
-    def fresh(self, count: int) -> Batch:
-        return self.subject.task.sample(count, np.random.default_rng([_STREAM, self.seed, 2]))
+    def rng(self, use: int) -> np.random.Generator:
+        """Uses 0 and 1 drew the selection and confirmation prompts."""
+        return np.random.default_rng([_STREAM, self.seed, use])
 
     @property
     def count(self) -> int:
@@ -97,18 +97,9 @@ class Trial:
     def effects(self) -> Float[np.ndarray, "layer head"]:
         return self.ablated.mean(0) - self.selection.losses.mean()
 
-    def leading_heads(self, count: int) -> list[Head]:
+    def leading_heads(self, count: int | None = None) -> list[Head]:
         effects = self.effects
         return sorted(all_heads(self.subject.model), key=lambda head: -effects[head])[:count]
-
-
-def share_interval(parts: np.ndarray, wholes: np.ndarray, level: float = 0.95) -> Interval:
-    """sum(parts) / sum(wholes) by the delta method, one pair a prompt. Unbounded if the whole might be 0."""
-    whole = Interval.of_mean(wholes, level)
-    if not whole.low > 0:
-        return Interval.of_mean(np.full(len(parts), np.nan), level)
-    share = parts.mean() / whole.estimate
-    return Interval.of_mean(share + (parts - share * wholes) / whole.estimate, level)
 
 
 def _multiplications(subject: Subject) -> float:

@@ -21,9 +21,7 @@ def weight_section(trial: Trial, data: dict[str, Any]) -> Section:
     names, scores = list(map(head_name, composed)), weights.composition_scores(model, composed)
     data["composition"] = {"heads": names, "random": model.cfg.d_model**-0.5, **scores}
     named = {name for heads in data["named_heads"].values() for name in heads}
-    shown = sorted(
-        [head for head in trial.leading_heads(10**6) if head_name(head) in named][:3] or trial.leading_heads(2)
-    )
+    shown = sorted([head for head in trial.leading_heads() if head_name(head) in named][:3] or trial.leading_heads(2))
     exhibits: list[Exhibit] = [
         _circuits(trial.subject, head, [earlier for earlier in shown if earlier[0] < head[0]][-1:]) for head in shown
     ]
