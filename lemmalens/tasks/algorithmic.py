@@ -69,7 +69,10 @@ class Induction(DeterminedTask):
 
 @dataclass(frozen=True)
 class StringMatch(DeterminedTask):
-    """A text of n tokens, a separator and a pattern of m tokens: does the pattern occur? Half the time it does."""
+    """A pattern of m tokens, each marked with its place, then a text of n tokens: say wherever an occurrence ends.
+
+    Three in four tokens of the text are drawn from the pattern, so that matches and near misses are both common.
+    """
 
     name: ClassVar[str] = "string-match"
     n: int = 8
@@ -77,39 +80,34 @@ class StringMatch(DeterminedTask):
     v: int = 4
 
     def __post_init__(self) -> None:
-        require_range("v", self.v, 2, MAX_SIZE)
-        require_range("m", self.m, 1, MAX_SIZE)
+        require_range("v", self.v, 2, 256)
+        require_range("m", self.m, 1, 16)
         require_range("n", self.n, self.m, MAX_SIZE)
 
     @property
     def length(self) -> int:
-        return self.n + 1 + self.m
+        return self.m + self.n
 
     @property
     def readout(self) -> Int[np.ndarray, " readout"]:
-        return np.array([self.length - 1])
+        return np.arange(2 * self.m - 1, self.length)
 
     @property
     def symbols(self) -> tuple[str, ...]:
-        return (*map(str, range(self.v)), "?")
+        marked = (f"p{place}:{value}" for place in range(self.m) for value in range(self.v))
+        return (*map(str, range(self.v)), *marked)
 
     @property
     def answers(self) -> tuple[str, ...]:
         return ("no", "yes")
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        shape = (count, self.n)
         pattern = rng.integers(self.v, size=(count, self.m))
-        text = rng.integers(self.v, size=(count, self.n))
-        # A long random text holds nearly every pattern. Break each chance match, then plant one in half the texts.
-        shifts = rng.integers(1, self.v, size=text.shape)
-        for end in range(self.m - 1, self.n):
-            matched = (text[:, end - self.m + 1 : end + 1] == pattern).all(1)
-            text[:, end] = (text[:, end] + matched * shifts[:, end]) % self.v
-        occurs = rng.integers(2, size=count)
-        rows = np.flatnonzero(occurs)
-        starts = rng.integers(self.n - self.m + 1, size=(len(rows), 1))
-        text[rows[:, None], starts + np.arange(self.m)] = pattern[rows]
-        return Batch(np.hstack([text, np.full((count, 1), self.v), pattern]), occurs[:, None])
+        from_pattern = np.take_along_axis(pattern, rng.integers(self.m, size=shape), axis=1)
+        text = np.where(rng.random(shape) < 0.75, from_pattern, rng.integers(self.v, size=shape))
+        matches = (np.lib.stride_tricks.sliding_window_view(text, self.m, axis=1) == pattern[:, None]).all(-1)
+        return Batch(np.hstack([pattern + self.v * np.arange(1, self.m + 1), text]), matches.astype(np.int64))
 
 
 @dataclass(frozen=True)

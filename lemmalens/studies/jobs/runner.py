@@ -6,21 +6,23 @@ import inspect
 import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lemmalens import __version__
 from lemmalens.core.errors import LemmaLensError, require_range
+from lemmalens.core.files import check_folder, work_folder
 from lemmalens.core.progress import note, progress
 from lemmalens.studies.jobs.cluster import Cluster
 from lemmalens.studies.jobs.encoding import decode, encode
 from lemmalens.studies.jobs.execution import Job, execute
-from lemmalens.studies.jobs.sources import Source, references
+from lemmalens.studies.jobs.sources import Source, references, renamed
 from lemmalens.studies.jobs.store import locked, read_record, write_record
 
 MAX_WORKERS = 512
+_WORK = ".work"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,19 @@ class Runner:
             pool = Pool(workers)
             self._run = pool.run
             weakref.finalize(self, pool.close)
+
+    @contextmanager
+    def storing_in(self, out: Path | None) -> Iterator[Self]:
+        """Keep results in the run folder `out`, if there is one, and keep other runs out of it for the whole block."""
+        if out is None:
+            yield self
+            return
+        check_folder(out, "run")
+        # Listing the folder's files rewrites its manifest, which must not happen under another run's feet.
+        with locked(out / _WORK) if (out / _WORK).is_dir() else nullcontext():
+            self.store = work_folder(out, "run")
+            with locked(self.store):
+                yield self
 
     def map(self, function: Callable[..., Any], jobs: Iterable[Mapping[str, Any]], label: str = "Jobs") -> list[Any]:
         """`function(**job)` for each job, in order. If one fails, the others still finish before the error."""
@@ -100,7 +115,10 @@ def _keyed(function: Callable[..., Any], jobs: Iterable[Mapping[str, Any]]) -> l
         text = encode(job)
         arguments = decode(text)
         sources = {reference: read_source(reference) for reference in references(arguments)}
-        content = [identity, json.loads(text), {reference: source.digest for reference, source in sources.items()}]
+        # A user's file counts by its content, so that a sweep can be moved or started from another folder.
+        aliases = {reference: f"source {number}" for number, reference in enumerate(sources)}
+        files = {aliases[reference]: [source.entry, source.digest] for reference, source in sources.items()}
+        content = [identity, renamed(json.loads(text), aliases), files]
         key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
         keyed.append(Job(key, function, arguments, sources))
     return keyed

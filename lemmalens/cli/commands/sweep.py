@@ -1,0 +1,59 @@
+"""`lemmalens sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lemmalens.cli.shared import Commands, Json, Scheduler, Workers, check_run_folder, describe_claim, emit
+
+_ROWS_PRINTED = 24
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The grid of tasks, models and seeds.")],
+    out: Annotated[Path | None, typer.Option(help="Folder to write.  [default: runs/FILE]")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Check the file and count its jobs, but run none.")] = False,
+    workers: Workers = 1,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Train a grid of models. Each job is stored as it ends, so the same command runs only what is missing."""
+    if check:
+        return _check(file, as_json)
+    out = out or Path("runs", file.stem)
+    check_run_folder(out)
+
+    from lemmalens.reports.exhibits import Table
+    from lemmalens.studies.sweep.study import sweep
+
+    report = sweep(file, out, workers=workers, scheduler=scheduler)
+    reused = int(report.timings["jobs_reused"])
+    counts = "{jobs:,} jobs: {done:,} done, {diverged:,} diverged, {failed:,} failed.".format(**report.data)
+    parts = [f"{report.title}. {counts} {reused:,} came from earlier runs."]
+    for section in report.sections:
+        if isinstance(table := section.exhibits[-1], Table) and len(table.rows) <= _ROWS_PRINTED:
+            parts.append("\n".join([section.title, *_aligned([table.columns, *table.rows])]))
+    parts += [*map(describe_claim, report.claims), *(f"Warning: {warning}" for warning in report.warnings)]
+    paths = {"results": out / "results.csv", "report": out / "report.html"}
+    document = {**report.data, "reused": reused, "claims": report.claims, "warnings": report.warnings, **paths}
+    emit(as_json, document, "\n\n".join([*parts, "Results: {results}\nReport: {report}".format(**paths)]))
+
+
+def _check(file: Path, as_json: bool) -> None:
+    from lemmalens.studies.sweep.grid import read_grid
+
+    grid = read_grid(file)
+    configurations, seeds = len(grid.configurations), len(grid.seeds)
+    document = {"jobs": configurations * seeds, "configurations": grid.configurations, "seeds": grid.seeds}
+    emit(as_json, document, f"The file is valid: {configurations:,} configurations x {seeds:,} seeds.")
+
+
+def _aligned(rows: list) -> list[str]:
+    cells = [["" if value is None else str(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def register(commands: Commands) -> None:
+    commands.root.command("sweep")(sweep)

@@ -1,0 +1,129 @@
+"""`study capture`: train at one size, count the extra samples at larger ones, and test how they grow."""
+
+import dataclasses
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from lemmalens.core.errors import require_choice
+from lemmalens.reports.exhibits import Formula
+from lemmalens.reports.report import Report, Section
+from lemmalens.studies.capture.claims import growth_claim, reach_claim
+from lemmalens.studies.capture.evidence import Evidence, gather
+from lemmalens.studies.capture.exhibits import growth_chart, size_table
+from lemmalens.studies.capture.growth import THRESHOLD, Growth, fit_growth
+from lemmalens.studies.capture.plan import PRESETS, Experiment, Plan
+from lemmalens.studies.capture.reaching import BATCH_SIZE
+from lemmalens.studies.jobs import Runner
+
+
+def capture(
+    experiment: Experiment | None = None,
+    *,
+    preset: str = "quick",
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    out: Path | None = None,
+    **changes: Any,
+) -> Report:
+    """The preset's experiments, or the given one. `changes` replace fields of the `Plan`; `out` lets a run resume."""
+    require_choice("preset", preset, PRESETS)
+    changes = {name: value for name, value in changes.items() if value is not None}
+    for name in changes:
+        require_choice("setting", name, [field.name for field in dataclasses.fields(Plan)])
+    plan = dataclasses.replace(PRESETS[preset], **changes)
+    if experiment is not None:
+        plan = dataclasses.replace(plan, experiments=(experiment,))
+    plan.check()
+    started = time.monotonic()
+    with Runner(workers, scheduler).storing_in(out) as runner:
+        found = [gather(each, plan, seed, runner) for each in plan.experiments]
+    report = report_on(found, plan)
+    report.command = _command(experiment, preset, seed, changes)
+    report.timings["seconds"] = time.monotonic() - started
+    return report
+
+
+def report_on(found: list[Evidence], plan: Plan) -> Report:
+    report = Report(
+        "Algorithmic capture",
+        "Once a transformer solves a task at one size, how many more samples does it need at larger sizes?",
+        configuration=dataclasses.asdict(plan),
+        seeds=list(found[0].runs),
+        data={"experiments": []},
+    )
+    for evidence in found:
+        experiment = evidence.experiment
+        growth = fit_growth(experiment.sizes, evidence.bounds("low"), evidence.bounds("high"), BATCH_SIZE)
+        report.sections.append(_section(evidence, growth, plan))
+        report.data["experiments"].append(
+            {
+                "task": experiment.task,
+                "sizes": experiment.sizes,
+                "law": growth.law,
+                "exponent": growth.exponent,
+                "constant_accuracy": evidence.constant_accuracy,
+                "runs": [{"seed": seed, **run} for seed, run in evidence.runs.items()],
+                "from_scratch": evidence.controls,
+            }
+        )
+        report.warnings += _warnings(evidence, plan)
+    report.sections.append(_method(plan))
+    return report
+
+
+def _section(evidence: Evidence, growth: Growth, plan: Plan) -> Section:
+    experiment = evidence.experiment
+    name = "task" if ".py:" in experiment.task else experiment.task
+    description = (type(experiment.at(experiment.sizes[0])).__doc__ or "").strip().partition("\n")[0]
+    settings = "".join(f"{key}={value}, " for key, value in experiment.parameters.items())
+    return Section(
+        experiment.task,
+        f"{description} Settings: {settings}mask {experiment.mask}.",
+        [growth_claim(f"{name}-growth", evidence, growth, plan), reach_claim(f"{name}-reach", evidence, plan)],
+        [growth_chart(evidence, growth), size_table(evidence)] if evidence.started else [size_table(evidence)],
+    )
+
+
+def _method(plan: Plan) -> Section:
+    text = (
+        f"A model has {plan.layers} layers, width {plan.width}, {plan.heads} heads and a rotary code, so no weight "
+        f"depends on the size. It trains at the first size, for at most {plan.first_steps * BATCH_SIZE:,} samples, "
+        f"until its share of wrong answers is below {plan.error:g} on validation prompts and then on new test prompts. "
+        "Each larger size starts again from that checkpoint. A run that uses up its budget is censored: it enters the "
+        "fit as a lower bound.\n\n"
+        f"The threshold of {THRESHOLD} on the exponent is fixed in advance. A verdict covers the sizes that it names "
+        "and this way of training; no finite range proves a law for all sizes."
+    )
+    law = Formula(
+        r"P(T) = C\,\frac{(T/T_0)^{\kappa} - 1}{\kappa}",
+        "The extra samples P at size T, after training at size T0. At exponent 0 this is C log(T/T0).",
+    )
+    return Section("Method", text, exhibits=[law])
+
+
+def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
+    task, warnings = evidence.experiment.task, []
+    first, *_, last = (1 - accuracy for accuracy in evidence.constant_accuracy)
+    if last < max(first / 2, 2 * plan.error):
+        warnings.append(
+            f"On {task}, a constant answer errs on {first:.0%} at the first size and {last:.0%} at the last, so slow "
+            "growth may only mean that the task is easy there."
+        )
+    stages = [stage for run in evidence.runs.values() for stage in (run["first"], *run["later"])]
+    if diverged := sum(stage["diverged"] for stage in stages):
+        warnings.append(f"On {task}, {diverged} runs diverged; each counts as censored at its last check.")
+    return warnings
+
+
+def _command(experiment: Experiment | None, preset: str, seed: int, changes: dict[str, Any]) -> str:
+    words = ["lemmalens", "study", "capture"]
+    if experiment is not None:
+        words += [experiment.task, *(f"{key}={value}" for key, value in experiment.parameters.items())]
+        words += ["--sizes", ",".join(map(str, experiment.sizes)), "--size-parameter", experiment.size_parameter]
+        words += ["--mask", experiment.mask]
+    for name, value in {"preset": preset, "seed": seed, **changes}.items():
+        words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)

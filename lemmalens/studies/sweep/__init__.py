@@ -1,0 +1,1 @@
+"""Sweeps: a grid of tasks, models and seeds, described in a TOML file."""
