@@ -64,7 +64,10 @@ def _column_kinds(table: Table) -> list[str]:
     kinds = []
     for index in range(len(table.columns)):
         cells = [wording.show(row[index]) for row in table.rows[:MAX_ROWS] if row[index] is not None]
-        if cells and all(re.fullmatch(r"[-+−]?([\d.,/%]+(e[-+]?\d+)?|NaN|Infinity)|", cell) for cell in cells):
+        if cells and all(
+            len(cell) < 40 and re.fullmatch(r"([-+−]?([\d.,/%]+(e[-+]?\d+)?|NaN|Infinity)( ± )?){0,2}", cell)
+            for cell in cells
+        ):
             kinds.append("number")
         else:
             kinds.append("long" if any(len(cell) > 26 for cell in cells) else "short")

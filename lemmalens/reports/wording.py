@@ -16,11 +16,11 @@ MEANINGS = {
     Verdict.INCONCLUSIVE: "the evidence does not decide",
 }
 _OPENINGS = {
-    Verdict.PROVED: "It is proved that",
-    Verdict.VERIFIED: "It is verified that",
-    Verdict.MEASURED: "Measurements indicate that",
-    Verdict.REFUTED: "It is false that",
-    Verdict.INCONCLUSIVE: "It remains open whether",
+    Verdict.PROVED: "It is {}proved that",
+    Verdict.VERIFIED: "It is {}verified that",
+    Verdict.MEASURED: "Measurements {}indicate that",
+    Verdict.REFUTED: "It is {}false that",
+    Verdict.INCONCLUSIVE: "It {}remains open whether",
 }
 _NAMES = {"Bayes", "Markov", "Yule", "Gaussian", "Dirichlet", "Adam", "Burg", "Pythia", "Llama"}
 _HEADLINES = 3
@@ -50,18 +50,20 @@ def answer(report: Report) -> list[tuple[Claim, str]]:
         leading = (report.claims if len(report.claims) <= _HEADLINES else firsts)[:_HEADLINES]
     if all(claim.verdict is not Verdict.REFUTED for claim in leading):
         leading += [claim for claim in report.claims if claim.verdict is Verdict.REFUTED][:1]
-    return [(claim, _sentence(claim)) for claim in leading]
+    before = [None, *(claim.verdict for claim in leading)]
+    return [(claim, _sentence(claim, claim.verdict is last)) for claim, last in zip(leading, before, strict=False)]
 
 
-def _sentence(claim: Claim) -> str:
+def _sentence(claim: Claim, again: bool) -> str:
+    opening = _OPENINGS[claim.verdict].format("also " if again else "")
     statement = claim.statement.strip().removesuffix(".")
     if re.search(r"[.!?] [A-Z]|[;:] ", statement) and not claim.holds:
         # Without the quotes, a second clause would read as if it were asserted.
-        return f"{_OPENINGS[claim.verdict]} “{statement}”."
+        return f"{opening} “{statement}”."
     word = re.match(r"A(?= [a-zA-Z0-9])|[A-Z][a-z]+\b", statement)
     if word and word.group() not in _NAMES:
         statement = statement[0].lower() + statement[1:]
-    return f"{_OPENINGS[claim.verdict]} {statement}."
+    return f"{opening} {statement}."
 
 
 def grounds(claim: Claim) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
@@ -78,7 +80,8 @@ def grounds(claim: Claim) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]
     for key in ("sample_size", "seeds", "domain", "size", "counterexample", "would_decide"):
         if key in rest:
             name = {"size": "Cases", "would_decide": "To decide"}.get(key, key.replace("_", " ").capitalize())
-            main.append((name, brief(rest.pop(key))))
+            single = key == "seeds" and isinstance(rest[key], list) and len(rest[key]) == 1
+            main.append(("Seed" if single else name, brief(rest.pop(key))))
     if claim.source:
         main.append(("Source", claim.source))
     return main, [(key.replace("_", " "), brief(value)) for key, value in rest.items()]

@@ -106,6 +106,39 @@ def saved(tmp_path_factory):
     return build_sample().save(tmp_path_factory.mktemp("reports") / "sample").parent
 
 
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """A run folder with markup, formulas and odd characters in every string; and those strings."""
+    labels = [
+        "</script>",
+        "<img src=x onerror=alert(1)>",
+        "$x_1$",
+        "a|b",
+        "=SUM(A1)",
+        r"\input{x} & 5%",
+        "中文",
+        "*_a_*",
+    ]
+    odd = [*labels, "\x00\n\udcff", "w" * 200]
+    text, count = " ".join(labels), len(odd)
+    grid = np.eye(count)
+    report = Report(text, text, command=f"```{text}", configuration={text: odd}, warnings=odd)
+    report.add(
+        text,
+        Claim.undecided("open", text, would_decide=text, finding=" ".join(odd), source=text, **{text: {text: odd}}),
+        Lines(text, text, [Series(label, [0, 1]) for label in odd], text, text),
+        Bars(text, text, odd, [Series(text, range(count))], text),
+        Heatmaps(text, text, [Panel(text, grid, odd, odd, text, text)], text),
+        Table(text, text, odd, [odd]),
+        Formula(text, text),
+        Graph(text, text, dict.fromkeys(odd, 0), []),
+        AttentionView(text, text, [AttentionPrompt(text, odd, [[grid]], {text: grid})], {text: [[1]]}, [[text]]),
+        ResidualView(text, text, odd, [text], odd, [[odd] * count]),
+        text=text,
+    )
+    return report.save(tmp_path_factory.mktemp("reports") / "awkward").parent, labels
+
+
 @dataclass
 class Tab:
     page: object

@@ -41,7 +41,7 @@ class Drawing:
 
 def draw(exhibit: Lines | Bars | Heatmaps | Graph, pdf: bool) -> Drawing:
     with settings():
-        sheet = _lay_out(exhibit)
+        sheet = lay_out(exhibit)
         svg, document = to_svg(sheet.figure), io.BytesIO()
         if pdf:
             use_small_copy(sheet.figure)
@@ -64,7 +64,7 @@ def to_svg(figure: Figure) -> str:
     return re.sub(r"""(<text style="[^"]*'DejaVu Sans')""", r"\1, Verdana, sans-serif", text.getvalue())
 
 
-def _lay_out(exhibit: Lines | Bars | Heatmaps | Graph) -> Sheet:
+def lay_out(exhibit: Lines | Bars | Heatmaps | Graph) -> Sheet:
     match exhibit:
         case Lines():
             return draw_lines(exhibit)

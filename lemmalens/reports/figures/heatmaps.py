@@ -119,7 +119,7 @@ class _Tile:
                 sheet.text(left + (index + 0.5) * along, top + tall + 8, name, _LABEL)
             else:
                 sheet.text(left + (index + 0.5) * along, top + tall + 3, name, _LABEL, "right", rotation=90)
-        row_label = shorten(panel.row_label, tall + 2 * min(self.box[1], 30), SMALL)
+        row_label = shorten(panel.row_label, max(tall + 8, 52), SMALL)
         sheet.text(left - self.left + 8, top + tall / 2, row_label, SMALL, rotation=90)
         centred(shorten(panel.column_label, self.width - 12, SMALL), SMALL, y + self.foot + 6)
         if with_numbers:
