@@ -45,11 +45,8 @@ def architecture_of(model: Any) -> dict[str, Any]:
 
 
 def _find(names: Mapping[str, Any], name: str, kind: str) -> Any:
-    # The program library writes the value 1 as "v1".
-    entry, colon, value = name.rpartition(":")
-    for spelling in (name, f"{entry}{colon}v{value}"):
-        if spelling in names:
-            return names[spelling]
+    if name in names:
+        return names[name]
     known = ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
     raise LemmaLensError(f"The model has no {kind} {name!r}; it has {known}. Use the task that it was made for.")
 
