@@ -8,21 +8,27 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "Batch": "tasks.base",
-    "Claim": "core.claims",
-    "Interval": "core.intervals",
-    "LemmaLensError": "core.errors",
-    "Report": "reports.report",
-    "Task": "tasks.base",
-    "Verdict": "core.claims",
-    "compile": "constructions.rasp.compiling",
-    "from_tracr": "constructions.rasp.stock",
-    "limits": "studies.limits",
-    "load": "studies.loading",
-    "probe": "studies.probe",
-    "task": "tasks.registry",
+_NAMES = {
+    "constructions.rasp.compiling": ["compile"],
+    "constructions.rasp.stock": ["from_tracr"],
+    "core.claims": ["Claim", "Verdict"],
+    "core.errors": ["LemmaLensError"],
+    "core.intervals": ["Interval"],
+    "probes.vocabulary": ["Encoding"],
+    "reports.comparison": ["compare"],
+    "reports.exhibits": [
+        *("Bars", "Formula", "Graph", "Heatmaps", "Lines", "Panel", "Series", "Table"),
+        *("AttentionPrompt", "AttentionView", "ResidualView"),
+    ],
+    "reports.report": ["Report", "Section"],
+    "studies.forecast": ["forecast"],
+    "studies.limits": ["limits"],
+    "studies.loading": ["load"],
+    "studies.probe": ["probe"],
+    "tasks.base": ["Batch", "Task"],
+    "tasks.registry": ["task"],
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
 __all__ = sorted(_HOMES)
 
 

@@ -1,0 +1,99 @@
+"""Random transformers: how far do trained embeddings get around frozen random layers?"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from lemmalens.core.claims import Claim
+from lemmalens.core.intervals import Interval
+from lemmalens.reports.exhibits import Lines, Role, Series
+from lemmalens.reports.report import Section
+from lemmalens.studies.expressivity.jobs import add_modulo
+from lemmalens.studies.jobs import Runner
+
+SOLVED_ABOVE = 0.9
+_SOURCE = "Zhong and Andreas, arXiv 2410.04368"
+_REGIMES: dict[str, tuple[str, Role]] = {
+    "embeddings": ("embeddings trained", "trained"),
+    "everything": ("everything trained", "baseline"),
+    "no layers": ("no layers", "control"),
+}
+Results = list[dict[str, Any]]
+
+
+def _accuracy(results: Results) -> Interval:
+    """Over seeds. A diverged seed makes the interval undefined, so that it is neither dropped nor averaged in."""
+    return Interval.of_mean([np.nan if result["diverged"] else result["accuracy"] for result in results])
+
+
+def solves_claim(results: Results, modulus: int, width: int, steps: int, seeds: list[int]) -> Claim:
+    diverged = sum(result["diverged"] for result in results)
+    finding = f"Its mean accuracy over {len(seeds)} seeds is {_accuracy(results)}."
+    return Claim.from_interval(
+        "random-layers-add",
+        f"With two frozen random layers of width {width}, {steps:,} steps on the embeddings alone fit over "
+        f"{SOLVED_ABOVE:.0%} of the table of addition modulo {modulus}.",
+        _accuracy(results),
+        above=SOLVED_ABOVE,
+        seeds=seeds,
+        finding=f"{diverged} of {len(seeds)} seeds diverged." if diverged else finding,
+        source=f"A small case of {_SOURCE}",
+    )
+
+
+def frozen_claim(results: Results) -> Claim:
+    changed = sorted({name for result in results for name in result["changed"]})
+    return Claim.from_check(
+        "random-layers-frozen",
+        "In the runs that train only embeddings, no weight inside the layers changed.",
+        counterexample=changed or None,
+        domain="every such run",
+        size=len(results),
+        finding=f"{len(changed)} tensors differ from their first values over {len(results)} runs.",
+    )
+
+
+def control_claim(results: Results, modulus: int) -> Claim:
+    best = max(result["accuracy"] for result in results)
+    return Claim.from_check(
+        "random-layers-control",
+        f"No model trained without layers is right on more than 1/{modulus} of the table.",
+        counterexample=None if best <= 1 / modulus + 1e-12 else {"accuracy": best},
+        domain="every such run, on every pair",
+        size=len(results) * modulus**2,
+        finding=f"The best of {len(results)} runs has accuracy {best:.4g}: its read-out sees only one of the two numbers.",
+    )
+
+
+def random_layers_section(
+    modulus: int, widths: tuple[int, ...], steps: int, seeds: list[int], runner: Runner
+) -> Section:
+    cells = list(itertools.product(_REGIMES, widths))
+    jobs = [
+        {"regime": regime, "modulus": modulus, "width": width, "steps": steps, "seed": seed}
+        for regime, width in cells
+        for seed in seeds
+    ]
+    flat = iter(runner.map(add_modulo, jobs, "Random transformers"))
+    results = {cell: [next(flat) for _ in seeds] for cell in cells}
+    pooled = {regime: [result for width in widths for result in results[regime, width]] for regime in _REGIMES}
+    series = []
+    for regime, (label, role) in _REGIMES.items():
+        means = [_accuracy(results[regime, width]) for width in widths]
+        estimate, low, high = np.clip([(mean.estimate, mean.low, mean.high) for mean in means], 0, 1).T
+        series.append(Series(label, estimate, widths, role, low, high))
+    caption = (
+        "Means over seeds with 95% intervals. Look for the width at which frozen layers catch up with trained ones."
+    )
+    return Section(
+        "Random transformers",
+        "Only the token and position embeddings and the unembedding are trained. Training draws from the whole table, "
+        "so this tests what frozen layers can express, not whether they generalise to unseen pairs, as the paper does.",
+        [
+            solves_claim(results["embeddings", widths[-1]], modulus, widths[-1], steps, seeds),
+            frozen_claim(pooled["embeddings"]),
+            control_claim(pooled["no layers"], modulus),
+        ],
+        [Lines("Modular addition against width", caption, series, "width", "accuracy on all pairs", log_x=True)],
+    )

@@ -1,0 +1,106 @@
+"""The paper's hand-written weights, tested on bits and on large values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from lemmalens.constructions.disentangled import paper_construction
+from lemmalens.core.claims import Claim
+from lemmalens.core.intervals import Interval
+from lemmalens.models.disentangled import Disentangled
+from lemmalens.reports.exhibits import Formula, Table
+from lemmalens.reports.report import Section
+from lemmalens.studies.permutation.plan import PAPER
+from lemmalens.tasks.permutation_matrices import PermutationMatrices
+
+TOLERANCE = 1e-5
+SHARPNESS = 50.0
+LARGE = 3.0
+_PROMPTS = 1000
+_LEAST_SHARE = 0.99
+_STREAM = 0x4A2D
+
+
+@torch.no_grad()
+def largest_errors(
+    model: Disentangled,
+    problem: PermutationMatrices,
+    permutations: Int[np.ndarray, "batch d"],
+    y: Float[np.ndarray, "batch d d"],
+) -> Float[np.ndarray, " batch"]:
+    return abs(model(problem.rows(permutations, y))[:, problem.readout].numpy() - y).max(axis=(1, 2))
+
+
+def recovery_claim(id: str, weights: str, entries: str, errors: Float[np.ndarray, " batch"], seed: int) -> Claim:
+    share = Interval.of_share(int((errors <= TOLERANCE).sum()), len(errors))
+    return Claim.from_interval(
+        id,
+        f"{weights} recover Y to within {TOLERANCE:g} on over {_LEAST_SHARE:.0%} of prompts with {entries}.",
+        share,
+        above=_LEAST_SHARE,
+        seeds=[seed],
+        finding=f"They do on {share.estimate:.1%} of {len(errors):,} prompts; the largest error is {errors.max():.2g}.",
+    )
+
+
+def any_y_claim(id: str, weights: str, errors: Float[np.ndarray, " batch"], prompts: tuple[Any, Any]) -> Claim:
+    """The theorems say "any Y". One failure refutes that; samples with none leave it open."""
+    statement, source = f"{weights} recover any real matrix Y.", PAPER
+    worst = int(errors.argmax())
+    finding = f"With normal entries of standard deviation {LARGE:g}, an entry comes out wrong by {errors[worst]:.2g}."
+    if errors[worst] <= TOLERANCE:
+        return Claim.undecided(id, statement, would_decide="A proof, or a failing Y.", finding=finding, source=source)
+    example = {"permutation": prompts[0][worst], "Y": prompts[1][worst], "error": errors[worst]}
+    return Claim.from_check(
+        id,
+        statement,
+        counterexample=example,
+        domain="sampled prompts",
+        size=len(errors),
+        finding=finding,
+        source=source,
+    )
+
+
+def handwritten_section(d: int, seed: int) -> Section:
+    rng = np.random.default_rng([_STREAM, seed])
+    cases = {
+        "no-mask": ("Theorem 2, no mask", PermutationMatrices(d, "full")),
+        "scratch": (f"Theorem 3, {d} scratch rows", PermutationMatrices(d, "causal", d)),
+    }
+    claims, rows = [], []
+    for key, (name, problem) in cases.items():
+        permutations, bits = problem.draw(_PROMPTS, rng)
+        # Quarters print exactly, so that a counterexample can be typed back in.
+        large = np.round(rng.normal(0, LARGE, bits.shape) * 4) / 4
+        printed, repaired = (paper_construction(problem, SHARPNESS, repair) for repair in (False, True))
+        errors = [
+            largest_errors(model, problem, permutations, y) for model in (printed, repaired) for y in (bits, large)
+        ]
+        weights = f"weights of {name} (d={d}, sharpness {SHARPNESS:g})"
+        spread = f"normal entries of standard deviation {LARGE:g}"
+        claims += [
+            recovery_claim(f"paper-{key}-bits", f"The {weights}", "fair bits", errors[0], seed),
+            any_y_claim(f"paper-{key}-any-y", f"The {weights}", errors[1], (permutations, large)),
+            recovery_claim(f"paper-{key}-repaired", f"The repaired {weights}", spread, errors[3], seed),
+        ]
+        rows.append([name, *(float(each.max()) for each in errors)])
+    return Section(
+        "The paper's own weights",
+        "The paper's model has attention only. It reads the rows of a permutation matrix P and of Z = PY, and must "
+        "leave Y in its residual stream. Rows with nothing to copy attend evenly and pick up a mean of Y, which can "
+        "outscore the true key when Y is large. The repair adds one block of ones to the first layer, so that those "
+        "rows attend to P alone.",
+        claims,
+        [
+            Formula(r"h \leftarrow [\,h,\ \mathrm{softmax}(\mathrm{mask}(h A h^{\top}))\,h\,]", "One layer."),
+            Table(
+                "Largest error in any entry of Y",
+                f"Over {_PROMPTS:,} prompts each. Compare the two columns for large Y.",
+                ["weights", "as given, bits", "as given, large Y", "repaired, bits", "repaired, large Y"],
+                rows,
+            ),
+        ],
+    )
