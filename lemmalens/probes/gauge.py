@@ -22,13 +22,15 @@ from lemmalens.probes.weights import head_weights
 
 # Directions of the construction's stream with less than this share of the largest variance are rounding error.
 _RANK_TOLERANCE = 1e-9
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
 class Likeness:
     """Cosines with one constructed head; 1 is the same up to gauge, and 0 is unrelated.
 
-    `qk` compares the bilinear forms that give scores, and `ov` which features are copied, and how strongly.
+    `qk` compares the bilinear forms that give scores, and `ov` which features are copied, and how strongly. Either
+    is NaN if the constructed head has none among the prompt's own positions, as when it counts by resting on BOS.
     """
 
     qk: Float[np.ndarray, "layer head"]
@@ -74,12 +76,16 @@ def compare_weights(
             for name in _projections(at[0])
         )
         # The last feature is the constant: in a key it shifts every score alike, and in a value it is a bias.
-        k[-1] = v[-1] = 0
+        for read in (k, v):
+            varies = read[:-1].norm() > _ROUNDING * read[-1].norm()
+            read[-1] = 0
+            read *= varies
         output = head_weights(owner, at).output.double()
         both = torch.stack([(q @ k.T).flatten(), (v @ (output.T @ output) @ v.T).flatten()])
         return both / both.norm(dim=1, keepdim=True).clamp(min=1e-300)
 
     wanted, heads = forms("built", construction.model, (layer, index)), range(model.model.cfg.n_heads)
+    wanted[~wanted.any(1)] = torch.nan
     cosines = np.array(
         [[(forms("found", model.model, (at, h)) * wanted).sum(1).tolist() for h in heads] for at in layers]
     )

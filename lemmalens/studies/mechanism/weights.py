@@ -76,9 +76,15 @@ def construction_section(trial: Trial, construction: Subject, data: dict[str, An
     rows = []
     for head in heads[: 2 if trial.is_costly else _MOST_CONSTRUCTED]:
         likeness = compare_weights(trial.confirmation.experiment, built, head, *where)
-        best = max(all_heads(subject.model), key=lambda one: likeness.qk[one])
-        others = [likeness.qk[one] for one in all_heads(subject.model) if one != best]
-        rows.append([head_name(head), head_name(best), likeness.qk[best], likeness.ov[best], max(others, default=None)])
+        if np.isnan(likeness.qk).any():
+            rows.append([head_name(head), None, None, None, None])
+            continue
+        best, *others = sorted(all_heads(subject.model), key=lambda one: -likeness.qk[one])
+        ov, second = (
+            None if np.isnan(likeness.ov[best]) else likeness.ov[best],
+            likeness.qk[others[0]] if others else None,
+        )
+        rows.append([head_name(head), head_name(best), likeness.qk[best], ov, second])
     keys = ("constructed", "nearest", "qk", "ov", "next_qk")
     data["weights_beside_construction"] = [dict(zip(keys, row, strict=True)) for row in rows]
     text = (
@@ -87,7 +93,8 @@ def construction_section(trial: Trial, construction: Subject, data: dict[str, An
     )
     caption = (
         f"For {len(rows)} of the construction's {len(heads)} heads, the model's head with the most alike QK form. A "
-        "cosine of 1 is the same head up to a change of basis and scale. Look for a clear lead over the next head."
+        "cosine of 1 is the same head up to a change of basis and scale. Look for a clear lead over the next head. "
+        "A cell is empty where the constructed head has nothing to compare, as when it counts and copies nothing."
     )
     columns = ["constructed head", "nearest head", "QK cosine", "OV cosine", "next best QK"]
     return Section("Weights beside the construction", text, (), [Table("Nearest heads", caption, columns, rows)])
