@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from transformer_lens.hook_points import HookPoint
 
 from lemmalens.core.errors import LemmaLensError, require_choice, require_range
 from lemmalens.models.hooked import HookedModel
+from lemmalens.models.inputs import checked_inputs
 from lemmalens.models.layers import is_hooked
 from lemmalens.models.lsa_forms import dense_readout, gram_of, structured_readout
 from lemmalens.tasks.base import Task
@@ -121,7 +122,7 @@ class LinearAttention(HookedModel):
         self.setup()
 
     @classmethod
-    def from_weights(cls, first: Any, second: Any) -> "LinearAttention":
+    def from_weights(cls, first: Any, second: Any) -> Self:
         """One model from P and Q [layer, d + 1, d + 1], or from b [layer, d + 1] and A [layer, d + 1, d]."""
         first, second = (torch.as_tensor(weight, dtype=torch.float64) for weight in (first, second))
         if second.ndim != 3 or first.shape[:1] != second.shape[:1]:
@@ -134,7 +135,7 @@ class LinearAttention(HookedModel):
         return model
 
     @torch.no_grad()
-    def randomise(self, seeds: int | Sequence[int], std: float = 0.1) -> "LinearAttention":
+    def randomise(self, seeds: int | Sequence[int], std: float = 0.1) -> Self:
         """Normal weights. A seed gives the same weights alone as in a batch."""
         listed = [seeds] if isinstance(seeds, int) else list(seeds)
         if len(listed) != self.cfg.n_seeds:
@@ -145,7 +146,7 @@ class LinearAttention(HookedModel):
                 weight[index] = torch.randn(weight.shape[1:], generator=generator, dtype=torch.float64) * std
         return self
 
-    def member(self, index: int) -> "LinearAttention":
+    def member(self, index: int) -> Self:
         """A copy of one seed's model."""
         require_range("The seed's index", index, 0, self.cfg.n_seeds - 1)
         model = type(self)(dataclasses.replace(self.cfg, n_seeds=1))
@@ -174,7 +175,8 @@ class LinearAttention(HookedModel):
 
     def forward(self, inputs: Any) -> Float[Tensor, "batch pos seed"]:
         """The label row after the last layer, for inputs [batch, pos, d + 1]. The last position is the prediction."""
-        resid = self._checked(inputs)
+        resid = checked_inputs(inputs, None, self.cfg.d_input, next(self.parameters()))
+        require_range("The number of positions, the query included,", resid.shape[1], 2)
         if not is_hooked(*self.hook_dict.values()):
             if self.cfg.form == "structured":
                 return resid[..., -1:] + resid[..., :-1] @ structured_readout(self.factors(), gram_of(resid)).mT
@@ -184,17 +186,6 @@ class LinearAttention(HookedModel):
         for block in self.blocks:
             resid = block(resid)
         return resid[..., -1:]
-
-    def _checked(self, inputs: Any) -> Tensor:
-        wanted = f"The model was made for d={self.cfg.d} and takes vectors [batch, n + 1, {self.cfg.d + 1}], n >= 1"
-        try:
-            tensor = torch.as_tensor(inputs, dtype=getattr(torch, self.cfg.dtype), device=self.device)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise LemmaLensError(f"{wanted}, but this input is no such array ({error}).") from error
-        tensor = tensor[None] if tensor.ndim == 2 else tensor
-        if tensor.ndim != 3 or tensor.shape[1] < 2 or tensor.shape[2] != self.cfg.d + 1:
-            raise LemmaLensError(f"{wanted}, but got shape {tuple(tensor.shape)}.")
-        return tensor
 
 
 def lsa_for(

@@ -1,11 +1,12 @@
-"""L-BFGS on fixed Gram matrices, for all of a model's seeds at once.
+"""Train all of a model's seeds at once: by L-BFGS on fixed Gram matrices, or by Adam on fresh prompts.
 
-Each seed has its own history and step length, so it trains as it would alone and cannot harm another.
-The L-BFGS of torch or SciPy would search along one line for all of them.
+Each seed trains as it would alone and cannot harm another. In L-BFGS it has its own history and step length,
+where that of torch or SciPy would search along one line for all of them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from jaxtyping import Bool, Float, Int
 from lemmalens.core.errors import LemmaLensError, require_range
 from lemmalens.core.progress import progress
 from lemmalens.models.lsa import LinearAttention
+from lemmalens.models.training import Recipe, fit
 from lemmalens.tasks.base import Task
 from lemmalens.tasks.bilinear import grams
 
 _HISTORY = 40
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST_STEP = 1e-12
+_LARGEST_GRADIENT = 1e12
 _CHUNK = 4096  # prompts whose intermediate values fit in the processor's cache
 _VALUES_PER_DRAW = 4_000_000
 
@@ -61,6 +64,27 @@ class Fit:
 @torch.no_grad()
 def predict(model: LinearAttention, data: GramData) -> Float[np.ndarray, "batch seed"]:
     return torch.cat([model.from_gram(gram, query) for gram, query, _ in data.chunks(model)]).double().cpu().numpy()
+
+
+def fit_adam(model: LinearAttention, task: Task, recipe: Recipe, resume: Path | None = None) -> None:
+    """Train in place; all seeds see the same fresh prompts. A seed whose loss overflows gets no more gradient, and
+    is left for the caller to find by that loss. Gradients are not clipped by their norm, which would tie the seeds."""
+    model.metadata["training"] = asdict(recipe := replace(recipe, clip=None))
+
+    def summed_loss(rng: np.random.Generator) -> torch.Tensor:
+        chunks = GramData.sample(task, recipe.batch_size, rng).chunks(model)
+        errors = torch.cat([model.from_gram(gram, query) - targets[:, None] for gram, query, targets in chunks])
+        return errors.square().mean(0).nan_to_num(0, 0).sum()
+
+    def tamed(gradient: torch.Tensor) -> torch.Tensor:
+        return gradient.nan_to_num(0, 0, 0).clamp(-_LARGEST_GRADIENT, _LARGEST_GRADIENT)
+
+    handles = [weight.register_hook(tamed) for weight in model.parameters()]
+    try:
+        fit(model, summed_loss, recipe, resume=resume)
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def fit_lbfgs(model: LinearAttention, data: GramData, evaluations: int = 300, tolerance: float = 1e-9) -> Fit:

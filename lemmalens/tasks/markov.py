@@ -89,18 +89,29 @@ class Markov(Task):
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
         kernels = self.sample_kernels(count, rng)
-        batch = self.prompts(kernels[:, None], np.zeros((count, 1), dtype=int), rng)
+        batch = self._prompts(kernels[:, None], np.zeros((count, 1), dtype=int), rng)
         return Batch(batch.inputs, batch.targets, {"kernel": kernels})
 
-    def prompts(
+    def sample_mixed(self, count: int, rng: np.random.Generator) -> Batch:
+        """Prompts that mix two kernels, with a coin for each chain. `hidden["owner"]` says which each follows."""
+        kernels = np.stack([self.sample_kernels(count, rng) for _ in range(2)], axis=1)
+        owners = rng.integers(2, size=(count, self.length))
+        batch = self._prompts(kernels, owners, rng)
+        return Batch(batch.inputs, batch.targets, {"owner": owners})
+
+    def check_prompt_size(self) -> None:
+        """The optimum takes any n, but a prompt must fit in memory."""
+        if self.length * self.d_input > MAX_PROMPT_VALUES:
+            raise LemmaLensError(f"A sampled prompt holds at most {MAX_PROMPT_VALUES:,} states; lower n or d.")
+
+    def _prompts(
         self,
         kernels: Float[np.ndarray, "batch kernel state state"],
         owners: Int[np.ndarray, "batch chain"],
         rng: np.random.Generator,
     ) -> Batch:
         """Prompts in which chain i follows `kernels[owners[i]]`; one owner stands for every chain."""
-        if self.length * self.d_input > MAX_PROMPT_VALUES:
-            raise LemmaLensError(f"A sampled prompt holds at most {MAX_PROMPT_VALUES:,} states; lower n or d.")
+        self.check_prompt_size()
         count, shape = len(kernels), (len(kernels), self.length)
         chains = np.zeros((self.d + 1, *shape), dtype=np.int8)
         query_first = rng.choice(self.states, size=count, p=self.query_start)

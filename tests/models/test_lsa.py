@@ -53,7 +53,7 @@ def test_checkpoints_and_written_weights_round_trip(tmp_path):
 
 
 def test_refusals():
-    with pytest.raises(LemmaLensError, match="made for d=3"):
+    with pytest.raises(LemmaLensError, match="takes vectors"):
         lsa_for(Markov(d=3))(prompts(4))
     with pytest.raises(LemmaLensError, match="member"):
         lsa_for(Markov(d=4), seed=[0, 1]).run_with_cache(prompts())

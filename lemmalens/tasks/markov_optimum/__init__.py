@@ -1,0 +1,1 @@
+"""What linear attention, and what any predictor, can reach on the markov task."""
