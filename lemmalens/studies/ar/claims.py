@@ -66,7 +66,7 @@ def cubic_features(relative_errors: np.ndarray, tolerance: float = 1e-9) -> Clai
         counterexample={"model": bad[0][0], "prompt": bad[0][1]} if len(bad) else None,
         domain="layers with random dense weights, each on random prompts",
         size=relative_errors.size,
-        finding=f"The largest relative difference in {relative_errors.size:,} forecasts is {relative_errors.max():.1e}.",
+        finding=f"In {relative_errors.size:,} forecasts the largest difference is {relative_errors.max():.1e}.",
         source=SOURCE,
     )
 
@@ -86,7 +86,7 @@ def bounds_in_order(rows: Rows) -> Claim:
         rows,
         holds,
         "the processes and prompt lengths computed",
-        f"The best layer's gap is at most {ratio:.4g} times the bound. Rounding error is estimated at "
+        f"The best layer's gap exceeds the bound by at most {max(ratio - 1, 0):.2%}. Rounding error is estimated at "
         f"{max(row['rounding_error'] for row in rows):.0e} or less.",
     )
 

@@ -127,14 +127,19 @@ def coefficient_section(subject: Subject, count: int, rng: np.random.Generator, 
         seeds=[seed],
         finding=f"The largest difference is {worst}.",
     )
-    text = "The Jacobian is the forecast's slope in a past value; the regression fits the forecasts to the last values."
+    text = "The Jacobian is the forecast's slope in a past value; the regression fits forecasts to the last values."
     return Section("Implied AR coefficients", text, [claim], exhibits)
 
 
 def _single_layer(subject: Subject) -> tuple[np.ndarray, np.ndarray] | None:
     if not isinstance(subject.model, LinearAttention) or subject.model.cfg.n_layers > 1:
         return None
-    b, A = (weight[0].detach().double().cpu().numpy() for weight in subject.model.factors()[0])
+    return layer_weights(subject.model)
+
+
+def layer_weights(model: LinearAttention) -> tuple[np.ndarray, np.ndarray]:
+    """b and A of a one-layer model."""
+    b, A = (weight[0].detach().double().cpu().numpy() for weight in model.factors()[0])
     return b, A
 
 

@@ -83,8 +83,8 @@ def rollout_table(found: Rollouts, task: AR, suffix: str = "") -> Table:
             rows.append([context, step + 1, int(lost.sum()), *quantiles, kept, exact[step]])
     return Table(
         f"Exploded paths{suffix}",
-        f"Of {len(found.truth):,} fed-back paths, those that have passed {EXPLOSION} standard deviations, and the squared "
-        "error. The mean leaves those paths out, so it flatters the model.",
+        f"Of {len(found.truth):,} fed-back paths, those that have passed {EXPLOSION} standard deviations, and "
+        "the squared error. The mean leaves those paths out, so it flatters the model.",
         ["context", "step", "exploded", "median", "90th percentile", "mean of the rest", "least possible mean"],
         rows,
     )

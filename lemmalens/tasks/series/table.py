@@ -80,7 +80,7 @@ def parse_table(text: str, column: str | None, delimiter: str | None, decimal: s
     _require_fit(data, len(names))
     above, below = rows[: start - has_header], rows[end:]
     notes = [
-        f"Skipped {list_rows([row.number for row in part])} {where} the table: {' '.join(part[0].cells).strip()[:60]!r}."
+        f"Skipped {list_rows([row.number for row in part])} {where} the table: {part[0].cells[0][:60]!r}."
         for part, where in ((above, "above"), (below, "below"))
         if part
     ]
