@@ -27,13 +27,15 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`
 
 def claims_table(report: Report) -> str:
     rows = [
-        rf"{index} & {escape(claim.statement)} & {claim.verdict} & {escape(claim.finding)} \tabularnewline[4pt]"
+        rf"{index} & \raggedright {escape(claim.statement)} & {claim.verdict} & \raggedright {escape(claim.finding)}"
+        r" \tabularnewline \noalign{\smallskip}"
         for index, claim in enumerate(report.claims, 1)
     ]
-    heading = r"\hline & Claim & Verdict & Finding \\ \hline"
+    heading = r"\hline \noalign{\smallskip} & Claim & Verdict & Finding \\[2pt] \hline \noalign{\smallskip}"
+    wide = r"p{\dimexpr(\linewidth-7.5em-6\tabcolsep)/2\relax}"
     lines = [
         r"% Written by lemmalens. Needs \usepackage{longtable}.",
-        r"\begin{longtable}{@{}r p{0.37\linewidth} l p{0.35\linewidth}@{}}",
+        rf"\begin{{longtable}}{{@{{}}p{{1.5em}} {wide} p{{6em}} {wide}@{{}}}}",
         rf"\caption{{{escape(report.title)}}} \\",
         rf"{heading} \endfirsthead",
         rf"{heading} \endhead",

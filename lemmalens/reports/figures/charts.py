@@ -16,7 +16,7 @@ from lemmalens.reports.figures.palette import INK, MUTED, RULE, Look, looks
 from lemmalens.reports.figures.scales import Scale, drawable, label
 from lemmalens.reports.figures.sheet import SIZE, SMALL, WIDTH, Box, Sheet, blank, height_of, shorten, width_of, wrap
 
-_PLOT_HEIGHT = 180.0
+_PLOT_HEIGHT = 170.0
 _BAR = 11.0
 _MAX_BARS = 72
 _FEW_POINTS = 24
@@ -41,8 +41,9 @@ def draw_lines(lines: Lines, categories: Sequence[str] = ()) -> Sheet:
     _ticks(sheet, axes, x, y)
     sheet.text(left + box[2] / 2, below + height_of(x_label) / 2, x_label)
     sheet.text(height_of(y_label) / 2 + 1, box[1] + box[3] / 2, y_label, rotation=90)
+    under_points = any(series.style == "points" for series in lines.series)
     for index, (series, look) in enumerate(zip(lines.series, looks(lines.series), strict=True)):
-        style = _line_style(series, look)
+        style = _line_style(series, look, under_points)
         _plot(axes, series, style, x, y, index / len(lines.series))
         key_x, key_y = legend.write(sheet, index, below + height_of(x_label))
         sheet.add(Line2D([key_x, key_x + 12, key_x + 24], [key_y] * 3, markevery=[1], **style))
@@ -59,7 +60,7 @@ def draw_bars(bars: Bars) -> Sheet:
         points = [replace(series, x=np.arange(groups, dtype=float), style="points") for series in bars.series]
         return draw_lines(Lines("", "", points, y_label=bars.y_label, log_y=bars.log_y), bars.categories)
     scale = Scale.of(_extents(bars.series), bars.log_y, from_zero=True, ticks=5)
-    names = [wrap(category, 125, SMALL) for category in bars.categories]
+    names = [wrap(category, 115, SMALL) for category in bars.categories]
     pitch = max(each * _BAR, *(height_of(name, SMALL) for name in names)) + 8
     left = max(width_of(name, SMALL) for name in names) + 9
     values = max(width_of(label(value), SMALL) for series in bars.series for value in np.asarray(series.y))
@@ -144,18 +145,20 @@ def _on_sheet(sheet: Sheet, axes: Axes, x: float, y: float) -> tuple[float, floa
     return float(across), sheet.height - float(up)
 
 
-def _line_style(series: Series, look: Look) -> dict[str, Any]:
+def _line_style(series: Series, look: Look, under_points: bool) -> dict[str, Any]:
     points = series.style == "points"
-    sparse = np.size(series.y) <= _FEW_POINTS and (series.style == "line" or np.size(series.y) == 1)
+    # Where other series are points, markers on a line would be taken for them.
+    marked = series.style == "line" and not under_points and (np.size(series.y) <= _FEW_POINTS or look.shares_role)
+    filled = series.role in ("trained", "construction")
     return {
         "color": look.colour,
         "linestyle": "none" if points else look.dashes,
         # The optimum is wide and lies underneath, so that a curve that reaches it does not hide it.
         "linewidth": 2.1 if series.role == "optimum" else 1.3,
         "zorder": 3 if points else 1.9 if series.role == "optimum" else 2,
-        "marker": look.marker if points or sparse or (look.shares_role and series.style == "line") else "none",
+        "marker": look.marker if points or marked or np.size(series.y) == 1 else "none",
         "markersize": 2.2 if points and np.size(series.y) > 100 else 5 if points else 3.8,
-        "markerfacecolor": look.colour if series.role == "trained" else "none" if points else "white",
+        "markerfacecolor": look.colour if filled else "none" if points else "white",
         "markeredgewidth": 1.0,
     }
 

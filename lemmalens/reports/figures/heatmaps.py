@@ -10,12 +10,12 @@ from matplotlib.collections import LineCollection
 from lemmalens.reports.exhibits import Heatmaps, Panel
 from lemmalens.reports.figures.palette import DIVERGING, INK, MUTED, paint, ramp
 from lemmalens.reports.figures.scales import label
-from lemmalens.reports.figures.sheet import SIZE, SMALL, WIDTH, Box, Sheet, blank, height_of, shorten, width_of, wrap
+from lemmalens.reports.figures.sheet import SIZE, SMALL, Box, Sheet, blank, height_of, shorten, width_of, wrap
 
-_PAGE = 560.0
+_PAGE, _WIDEST_TILE = 560.0, 374.0
 _LABEL = 8.0
 _MOST_LABELS = 40
-_MOST_NUMBERS = 300
+_MOST_NUMBERS = 600
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,18 @@ def draw_heatmaps(heatmaps: Heatmaps) -> Sheet:
     panels = [panel for panel in heatmaps.panels if np.size(panel.values)]
     if not panels:
         return blank()
-    width = min(WIDTH, max({1: 290.0, 2: 250.0, 4: 230.0}.get(len(panels), 184.0), *map(_wanted_width, panels)))
+    width = min(_WIDEST_TILE, max({1: 290.0, 2: 250.0, 4: 230.0}.get(len(panels), 184.0), *map(_wanted_width, panels)))
     across = 2 if len(panels) == 4 and 2 * width <= _PAGE else max(1, min(len(panels), int(_PAGE // width)))
     title_height = max(height_of(wrap(panel.title, width - 12)) for panel in panels)
     tiles = [_Tile(panel, width, title_height, heatmaps.value_label) for panel in panels]
     heights = [max(tile.height for tile in tiles[start : start + across]) for start in range(0, len(tiles), across)]
     sheet = Sheet(across * width, sum(heights))
     shared = _Colours.of(panels, heatmaps.square_root)
-    with_numbers = sum(np.size(panel.values) for panel in panels) <= _MOST_NUMBERS
     for index, tile in enumerate(tiles):
         row, column = divmod(index, across)
         x, y = column * width, sum(heights[:row])
         colours = shared if heatmaps.shared_scale else _Colours.of([tile.panel], heatmaps.square_root)
-        tile.draw(sheet, x, y, colours, with_numbers)
+        tile.draw(sheet, x, y, colours, with_numbers=np.size(tile.panel.values) * len(tiles) <= _MOST_NUMBERS)
         sheet.tiles.append((tile.panel.title, (x, y, width, tile.height)))
     if any(np.isnan(np.asarray(panel.values)).any() for panel in panels):
         sheet.notes.append("Grey cells have no value.")
@@ -68,10 +67,15 @@ def draw_heatmaps(heatmaps: Heatmaps) -> Sheet:
     return sheet
 
 
+def _are_names(labels: Sequence[str] | None) -> bool:
+    """Labels that only count can be thinned out with no loss."""
+    return any(text != str(index) for index, text in enumerate(labels or ()))
+
+
 def _wanted_width(panel: Panel) -> float:
     """Enough for every label, if there are few enough to read."""
     columns = np.shape(panel.values)[1]
-    labelled = panel.columns is not None and columns <= _MOST_LABELS
+    labelled = _are_names(panel.columns) and columns <= _MOST_LABELS
     margin = min(100, max((width_of(text, _LABEL) for text in panel.rows or ()), default=10)) + 28
     return margin + max(120, 9 * columns if labelled else 0)
 
@@ -88,11 +92,11 @@ class _Tile:
         tall = max(min(side * rows / columns, 1.15 * side, 34.0 * rows if rows != columns else side), least, 18)
         self.box = (left + (width - left - 10 - side) / 2, title_height + 9, side, tall)
         self.left = left
-        self.rows = _thinned(row_names, tall / rows, _LABEL + 0.4, named=bool(panel.rows))
+        self.rows = _thinned(row_names, tall / rows, _LABEL + 0.4, named=_are_names(panel.rows))
         widest = max(width_of(name, _LABEL) for name in column_names)
-        self.upright = not panel.columns or widest + 1.5 <= max(side / columns, _LABEL + 1.5)
+        self.upright = not _are_names(panel.columns) or widest + 1.5 <= max(side / columns, _LABEL + 1.5)
         need = widest + 1.5 if self.upright else _LABEL + 0.4
-        self.columns = _thinned(column_names, side / columns, need, named=bool(panel.columns))
+        self.columns = _thinned(column_names, side / columns, need, named=_are_names(panel.columns))
         self.foot = self.box[1] + tall + 5 + (_LABEL + 1 if self.upright else widest)
         self.bar = self.foot + (13 if panel.column_label else 0) + 5
         self.value_label = wrap(value_label, width - 12, _LABEL, lines=2)
@@ -155,13 +159,20 @@ def _framed(sheet: Sheet, pixels: np.ndarray, box: Box) -> None:
 def _write_numbers(sheet: Sheet, values: np.ndarray, pixels: np.ndarray, cell: Box) -> None:
     left, top, along, down = cell
     decimal = 0.1 <= np.abs(values[np.isfinite(values)]).max(initial=0) < 10
-    texts = {
-        index: label(round(value, 2) if decimal and abs(abs(value) - 1) >= 0.005 else value)
-        for index, value in np.ndenumerate(values)
-        if not np.isnan(value)
-    }
+    # Colour says all there is to say of a mask, and of the zeros in a sparse matrix.
+    zero = np.abs(values) < 0.005 if decimal else values == 0
+    if values.size > 16 and (zero | (np.abs(values - 1) < 1e-6)).all():
+        return
+    shown = ~np.isnan(values) & (~zero | (zero.mean() < 0.5))
+    texts = {index: _cell_text(float(value), decimal) for index, value in np.ndenumerate(values) if shown[index]}
     if down < _LABEL + 1 or any(width_of(text, _LABEL - 0.5) + 2 > along for text in texts.values()):
         return
     for (row, column), text in texts.items():
         colour = "white" if pixels[row, column] @ (0.3, 0.59, 0.11) < 130 else INK
         sheet.text(left + (column + 0.5) * along, top + (row + 0.5) * down, text, _LABEL - 0.5, color=colour)
+
+
+def _cell_text(value: float, decimal: bool) -> str:
+    if decimal and value != np.rint(value) and abs(abs(value) - 1) >= 0.005:
+        return f"{round(value, 2) + 0.0:.2f}".replace("-", "−")
+    return label(value)

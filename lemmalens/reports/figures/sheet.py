@@ -13,8 +13,8 @@ from lemmalens.reports.figures.fonts import advance
 from lemmalens.reports.figures.palette import INK
 from lemmalens.reports.wording import visible
 
-# At this width, text of SIZE is still 9 pixels high on a phone.
-WIDTH = 374.0
+# At this width, even SMALL text is 9 pixels high on a phone.
+WIDTH = 340.0
 SIZE, SMALL = 9.5, 8.5
 LEADING = 1.25
 Box = tuple[float, float, float, float]  # left, top, width, height

@@ -4,7 +4,7 @@ import numpy as np
 
 from lemmalens.reports.exhibits import AttentionView, Heatmaps, Panel
 
-_MOST_TOKENS = 32
+_MOST_TOKENS = 22
 
 
 def opening(view: AttentionView) -> tuple[int, int, str | None, str | None]:
