@@ -23,7 +23,7 @@ Answerer = Callable[[Sequence[Row]], list[Answer]]
 
 def agreement(model: CompiledModel, interpreter: Interpreter, inputs: Inputs) -> Claim:
     def run(rows: Sequence[Row]) -> list[Answer]:
-        return [fault or answer for answer, fault in zip(*model.answers(rows), strict=True)]
+        return [fault or answer for answer, fault in zip(*model.answers(rows, dense=True), strict=True)]
 
     statement = f"The compiled model gives the interpreter's answer{_under(model.setting)}"
     return compare(AGREES, statement, model.setting, interpreter, run, inputs, model.truth["tolerance"])

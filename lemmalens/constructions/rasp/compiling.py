@@ -13,7 +13,8 @@ from lemmalens.constructions.rasp.interpreter import Interpreter
 from lemmalens.constructions.rasp.lowering import lower
 from lemmalens.constructions.rasp.model import CompiledModel
 from lemmalens.constructions.rasp.requests import resolve
-from lemmalens.constructions.rasp.setting import Setting
+from lemmalens.constructions.rasp.setting import Row, Setting
+from lemmalens.constructions.rasp.values import distinct
 from lemmalens.constructions.rasp.splitting import split_heads
 from lemmalens.constructions.rasp.truth import ground_truth
 from lemmalens.constructions.rasp.variables import Head, Inexact, Lowered, TooLarge, Variable
@@ -106,8 +107,17 @@ def _build(
     model, places = assemble(lowered, blocks, sides, setting, options.memory_limit)
     output_values = [None] * lowered.output.numerical + [group[0] for group in lowered.output.groups]
     model.describe(name, setting, ground_truth(expressions, lowered, blocks, places), output_values)
-    model.interpreter = interpreter
+    model.interpreter, model.example = interpreter, _example(setting, interpreter, inputs)
     return model, interpreter
+
+
+def _example(setting: Setting, interpreter: Interpreter, inputs: Inputs) -> Row | None:
+    """Of the last inputs that have an answer, one that is short enough to read and has varied tokens and outputs."""
+    answered = [(row, answer) for row in inputs.rows[-64:] if (answer := interpreter.answer(setting.with_scratch(row)))]
+    ranked = sorted(
+        answered, key=lambda pair: (len(pair[0]) <= 16, len(pair[0]) + sum(len(distinct(each)) for each in pair))
+    )
+    return ranked[-1][0] if ranked else None
 
 
 def _lower_exactly(

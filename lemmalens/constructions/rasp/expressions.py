@@ -55,7 +55,7 @@ class Expressions:
             return f"~{parts[0]}"
         if isinstance(expr, rasp.Full):
             return f"Full({expr.fill!r})"
-        return f"{type(expr).__name__}({', '.join(parts)})" if parts else self.names[id(expr)]
+        return f"{type(expr).__name__}({', '.join(parts)})" if parts else str(expr.name)
 
 
 @dataclass

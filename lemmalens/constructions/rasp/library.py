@@ -86,6 +86,7 @@ def copy(separator: str = "|") -> Program:
 
 
 def reverse() -> Program:
+    """The tokens, last first."""
     length = SelectorWidth(_EVERYWHERE).named("length")
     mirror = SequenceMap(lambda n, i: n - 1 - i if i < n else None, length, indices).named("mirror")
     return Program(Aggregate(_matching(indices, mirror), tokens).named("reverse"), _LETTERS, 8)
@@ -181,7 +182,7 @@ def majority() -> Program:
     return Program(Map(lambda x: int(x > 0.5), share).named("majority"), (0, 1), 8, "decoder")
 
 
-def automaton(transitions: Any = ((0, 1), (1, 0))) -> Program:
+def automaton(transitions: Any = "0,1/1,0") -> Program:
     """One step of `transitions[state][symbol]`, on a word of symbols "s0".. followed by states "q0"...
 
     At the j-th state it gives the state after symbol j, and elsewhere None. As text, rows are split by "/".

@@ -178,7 +178,8 @@ def _values_at(
     elif mean.numerical:
         numbers = means().get(count, [])
     else:
-        numbers = [number for number in mean.all_numbers() if isinstance(number, float)]
+        groups = (group for group in values.groups if is_number(group[0]))
+        numbers = [number for group in groups for number in means_by_count(mean.expr, group, count)[count]]
     return set(map(identity, numbers + [value for index in values.others for value in values.groups[index]]))
 
 

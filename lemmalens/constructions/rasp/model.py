@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lemmalens.constructions.rasp import guards, storage, views
+from lemmalens.constructions.rasp import guards, sparse, storage, views
 from lemmalens.constructions.rasp.setting import PAD, Row, Setting
 from lemmalens.constructions.rasp.values import identity, is_number, require_storable
 from lemmalens.core.claims import Claim
@@ -24,8 +24,9 @@ from lemmalens.models.transformer import Transformer
 if TYPE_CHECKING:
     from lemmalens.constructions.rasp.interpreter import Interpreter
 
-# Activations of one layer for one chunk of a batch; small enough to stay near the cache.
-_CHUNK_ENTRIES = 2_000_000
+# Activations of one layer for one chunk of a batch.
+_CHUNK_ENTRIES = 4_000_000
+_LARGE_BATCH = 512
 
 
 class _WithBos(Mask):
@@ -43,8 +44,9 @@ class CompiledModel(Transformer):
     kind: ClassVar[str] = "compiled"
     setting: Setting
     output_values: list[Any]
-    # The program is code, so a checkpoint does not hold it.
+    # The program is code, so a checkpoint holds neither it nor the input that was picked to show it on.
     interpreter: "Interpreter | None" = None
+    example: Row | None = None
 
     def __init__(self, cfg: TransformerConfig) -> None:
         super().__init__(cfg)
@@ -55,7 +57,7 @@ class CompiledModel(Transformer):
     def describe(self, name: str, setting: Setting, truth: dict[str, Any], output_values: list[Any]) -> None:
         """Record what the weights were compiled from."""
         self.setting, self.output_values = setting, output_values
-        self.metadata["program"] = storage.program_record(name, setting, truth)
+        self.metadata["program"] = storage.program_record(name, setting, truth, output_values)
 
     @property
     def truth(self) -> dict[str, Any]:
@@ -113,10 +115,17 @@ class CompiledModel(Transformer):
         ids = checked_inputs(inputs, self.cfg.d_vocab, None, self.W_E)
         if attention_mask is None and not (real := ids != self.setting.id_of(PAD)).all():
             attention_mask = real
+        if attention_mask is None and positions is None and self._may_skip_zeros(ids):
+            return sparse.final_states(self, ids)
         if positions is None and self.encoder:
             # Slots keep their places behind a padded source.
             positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         return super().final_states(ids, attention_mask, positions, source_length)
+
+    def _may_skip_zeros(self, ids: Int[Tensor, "batch pos"]) -> bool:
+        """Where nobody can see the activations, and the batch repays the search for zeros."""
+        fits = not self.encoder and ids.shape[1] <= self.cfg.n_ctx and ids.numel() >= _LARGE_BATCH
+        return fits and not torch.is_grad_enabled() and not self._is_edited
 
     def decode(self, logits: Float[Tensor, "batch pos out"]) -> list[Row]:
         """The value at each tensor row."""
@@ -139,8 +148,8 @@ class CompiledModel(Transformer):
         return answers
 
     @torch.no_grad()
-    def answers(self, rows: Sequence[Row], guarded: bool = True) -> tuple[list[Row], list[str]]:
-        """For checked rows: the outputs, and why each row has no answer, or ""."""
+    def answers(self, rows: Sequence[Row], guarded: bool = True, dense: bool = False) -> tuple[list[Row], list[str]]:
+        """For checked rows: the outputs, and why each row has no answer, or "". `dense` multiplies by every weight."""
         cfg, setting = self.cfg, self.setting
         widest = max(cfg.d_model, cfg.n_heads * max(cfg.d_head, cfg.n_ctx), int(np.max(cfg.d_mlp)))
         # A hook may hold a tensor for the whole batch.
@@ -149,7 +158,8 @@ class CompiledModel(Transformer):
         faults: list[str] = []
         for start in range(0, len(rows), size):
             chunk = rows[start : start + size]
-            states = self.final_states(self._ids(chunk))
+            ids = self._ids(chunk)
+            states = self.final_states(ids, ids != setting.id_of(PAD) if dense else None)
             longest = max(map(len, chunk))
             values = self.decode(self.read_out(states[:, setting.answer_rows(longest)]))
             lengths = np.array([len(row) + setting.scratch for row in chunk])
@@ -218,7 +228,7 @@ class CompiledModel(Transformer):
 
     @property
     def _is_edited(self) -> bool:
-        return is_hooked(*self.hook_dict.values())
+        return is_hooked(*self.modules())
 
     def _program(self) -> "Interpreter":
         if self.interpreter is None:

@@ -17,10 +17,17 @@ FORMAT_VERSION = 1
 _LISTS = ("vocab", "tokens", "masks")
 
 
-def program_record(name: str, setting: Setting, truth: dict[str, Any]) -> dict[str, Any]:
+def program_record(name: str, setting: Setting, truth: dict[str, Any], outputs: list[Any]) -> dict[str, Any]:
     stored = {field.name: getattr(setting, field.name) for field in dataclasses.fields(setting)}
     stored |= {key: [to_plain(value) for value in stored[key]] for key in _LISTS}
-    return {"format_version": FORMAT_VERSION, "name": name, "setting": stored, "truth": truth, "claims": []}
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        "setting": stored,
+        "outputs": list(map(to_plain, outputs)),
+        "truth": truth,
+        "claims": [],
+    }
 
 
 def read_program(metadata: dict[str, Any], cfg: TransformerConfig) -> tuple[Setting, list[Any]]:
@@ -31,8 +38,7 @@ def read_program(metadata: dict[str, Any], cfg: TransformerConfig) -> tuple[Sett
             raise LemmaLensError(f"This compiled model has format {record['format_version']}; upgrade lemmalens.")
         stored, truth = record["setting"], record["truth"]
         setting = Setting(**stored | {key: tuple(map(from_plain, stored[key])) for key in _LISTS})
-        output = {variable["name"]: variable for variable in truth["variables"]}[truth["output"]]
-        values = [None] * output["numerical"] + [from_plain(value) for value in output["values"]]
+        values = list(map(from_plain, record["outputs"]))
         # Use each part once, so that damage shows now.
         Claim(**record["claims"][0])
         faults(truth, np.zeros((1, 1, cfg.d_model)), np.ones((1, 1), dtype=bool), setting.length)

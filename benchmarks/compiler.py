@@ -1,0 +1,59 @@
+"""Our compiler beside stock tracr, on the same programs: compiling, and a batched forward pass."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from tracr.compiler import compiling, lib
+from tracr.rasp import rasp
+
+import lemmalens as ll
+from benchmarks.harness import Ratio, cpu_seconds
+from lemmalens.constructions.rasp.library import inverse_permutation
+
+BATCH = {8: 1024, 32: 128}
+
+
+def programs(length: int) -> Iterator[tuple[str, rasp.SOp, set[Any]]]:
+    permutation = inverse_permutation(n=length // 2)
+    yield "sort", lib.make_sort(rasp.tokens, rasp.tokens, max_seq_len=length, min_key=1), {1, 2, 3, 4}
+    yield "histogram", lib.make_hist(), set("abcd")
+    yield "reverse", lib.make_reverse(rasp.tokens), set("abcd")
+    yield "shuffle-Dyck", lib.make_shuffle_dyck2(), set("(){}")
+    yield "inverse permutation", permutation.expression, set(permutation.vocab or ())
+
+
+def compare(name: str, program: rasp.SOp, vocab: set[Any], length: int) -> list[Ratio]:
+    # Once each: JAX caches by shape, so a second compile would not be of a new program.
+    built: list[Any] = []
+    ours, theirs = (
+        cpu_seconds(lambda build=build: built.append(build()), repeats=1, warm_up=False)
+        for build in (
+            lambda: ll.compile(program, vocab, length, check=False),
+            lambda: compiling.compile_rasp_to_model(program, vocab, length),
+        )
+    )
+    model, stock = built
+    picks = np.random.default_rng(0).integers(len(vocab), size=(BATCH[length], length))
+    rows = [[model.vocab[pick] for pick in row] for row in picks]
+    ids = model.to_tokens(rows)
+    stock_ids = jax.numpy.array([stock.input_encoder.encode([compiling.COMPILER_BOS, *row]) for row in rows])
+    jitted = jax.jit(lambda params, tokens: stock.forward(params, tokens).unembedded_output)
+    with torch.inference_mode():
+        forward = cpu_seconds(lambda: model(ids).argmax(-1), repeats=7)
+    stock_forward = cpu_seconds(lambda: jitted(stock.params, stock_ids).block_until_ready(), repeats=3)
+    note = f"batch {len(rows)}, {model.cfg.dtype}"
+    return [
+        Ratio(f"Compile {name}, length {length}", "stock tracr", ours, theirs, goal=20),
+        Ratio(f"Run {name}, length {length}", "stock tracr, jitted", 1e3 * forward, 1e3 * stock_forward, 2, "ms", note),
+    ]
+
+
+def measure() -> list[Ratio]:
+    # Both sides pay for their imports and first calls here.
+    warm_up = lib.make_count(rasp.tokens, "a")
+    ll.compile(warm_up, {"a", "b"}, 5)
+    compiling.compile_rasp_to_model(warm_up, {"a", "b"}, 5)
+    return [ratio for length in BATCH for each in programs(length) for ratio in compare(*each, length)]
