@@ -58,7 +58,7 @@ def test_saving_twice_gives_the_same_bytes_whatever_the_matplotlib_settings(samp
 def test_the_same_command_and_seed_give_the_same_report(cli):
     documents = []
     for out in ("first", "second"):
-        assert cli("optimum markov d=2 n=10 --out", out).status == 0
+        assert cli("limits inverse-permutation n=3 v=2 --mask causal --out", out).status == 0
         documents.append(json.loads(Path(out, "report.json").read_text()) | {"timings": None})
     assert documents[0] == documents[1]
     assert documents[0]["claims"]

@@ -34,7 +34,7 @@ def report(
     rendered = render_again(runs, out, index)
     listed = [{"title": one.title, "claims": one.claims, "report": page} for page, one in rendered.items()]
     lines = [f"Report: {page}" for page in rendered] + ([f"Index: {index}"] if index else [])
-    document = {"reports": listed, "index": index}
+    document: dict[str, object] = {"reports": listed, "index": index}
     if len(rendered) == 1:
         [only] = rendered.values()
         document |= listed[0]

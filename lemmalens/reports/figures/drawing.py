@@ -18,7 +18,7 @@ from lemmalens.reports.figures.graphs import draw_graph
 from lemmalens.reports.figures.heatmaps import draw_heatmaps
 from lemmalens.reports.figures.sheet import Box, Sheet
 
-_SETTINGS = {
+_SETTINGS: dict[Any, Any] = {
     "font.family": "DejaVu Sans",
     "hatch.linewidth": 0.6,
     "image.composite_image": False,

@@ -28,6 +28,8 @@ def use_small_copy(figure: Figure) -> None:
     """Cutting the whole font down for each PDF takes twice as long as drawing the figure."""
     texts = [artist for artist in figure.artists if isinstance(artist, Text)]
     if all(_COMMON.issuperset(text.get_text()) for text in texts):
+        if not _small_copy().exists():  # A notebook can outlive its temporary files.
+            _small_copy.cache_clear()
         for text in texts:
             text.get_fontproperties().set_file(_small_copy())
 

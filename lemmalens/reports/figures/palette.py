@@ -60,7 +60,7 @@ def ramp(role: Role) -> tuple[str, ...]:
     colour = COLOURS[role]
     if role == "optimum":
         return "#ffffff", colour
-    return "#ffffff", _mix(colour, 0.52), colour, _mix(colour, -0.55)
+    return "#ffffff", _mix(colour, 0.52), colour, _mix(colour, -0.42)
 
 
 def paint(shares: np.ndarray, stops: Sequence[str]) -> np.ndarray:

@@ -23,11 +23,11 @@ def snapshot(view: AttentionView) -> Heatmaps:
     layer, head, _, name = opening(view)
     prompt = view.prompts[0]
     queries, keys = prompt.tokens, prompt.keys or prompt.tokens
-    labels = (queries, keys) if max(len(queries), len(keys)) <= _MOST_TOKENS else (None, None)
+    rows, columns = (queries, keys) if max(len(queries), len(keys)) <= _MOST_TOKENS else (None, None)
     note = view.head_labels[layer][head] if view.head_labels else ""
     title = f"Head {layer}.{head}" + (f": {note}" if note else "")
-    panels = [Panel(title, np.asarray(prompt.patterns)[layer, head], *labels, "query", "key", view.role)]
+    panels = [Panel(title, np.asarray(prompt.patterns)[layer, head], rows, columns, "query", "key", view.role)]
     if name is not None:
         reference = np.asarray(prompt.references[name])
-        panels.append(Panel(f"Reference: {name}", reference, *labels, "query", "key", "optimum"))
+        panels.append(Panel(f"Reference: {name}", reference, rows, columns, "query", "key", "optimum"))
     return Heatmaps(view.title, view.caption, panels, "attention weight", square_root=True)
