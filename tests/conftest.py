@@ -12,7 +12,9 @@ from jaxtyping import install_import_hook
 # Tensor shapes in signatures are enforced in tests only, so users pay nothing for them.
 install_import_hook(
     ["lemmalens.models", "lemmalens.tasks", "lemmalens.probes"],
-    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+    # Methods are checked one by one, outside their class, where beartype cannot resolve Self.
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True, "
+    "hint_overrides=beartype.FrozenDict({__import__('typing').Self: object})))",
 )
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=[HealthCheck.too_slow]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from transformer_lens import ActivationCache, HookedRootModule
@@ -11,8 +11,6 @@ from lemmalens.core.errors import LemmaLensError, unknown_name
 from lemmalens.core.parameters import build
 from lemmalens.models.checkpoints import Checkpoint, check_tensors
 
-# In place of typing.Self, which the tests' shape checker cannot read.
-Model = TypeVar("Model", bound="HookedModel")
 # Each costs a copy of the residual stream per head, so a cache holds them only when asked by name.
 _ON_REQUEST = ("hook_q_input", "hook_k_input", "hook_v_input")
 
@@ -65,7 +63,7 @@ class HookedModel(HookedRootModule):
         self.load_state_dict(tensors)
 
     @classmethod
-    def from_checkpoint(cls: type[Model], checkpoint: Checkpoint) -> Model:
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         if checkpoint.kind != cls.kind:
             raise LemmaLensError(f"This needs a model of kind {cls.kind!r}, not {checkpoint.kind!r}.")
         model = cls(build(cls.config_type, checkpoint.config, "model"))

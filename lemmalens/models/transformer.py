@@ -1,7 +1,7 @@
 """The one hooked transformer: decoder, encoder or encoder-decoder, on tokens or real vectors."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ class Transformer(HookedModel):
         return self.unembed.b_U
 
     @torch.no_grad()
-    def randomise(self, seed: int, std: float | None = None) -> "Transformer":
+    def randomise(self, seed: int, std: float | None = None) -> Self:
         """Normal matrices. The default scale, 0.8 / sqrt(d_model), is near GPT-2's 0.02 at its widths."""
         generator = torch.Generator().manual_seed(seed)
         scale = 0.8 / self.cfg.d_model**0.5 if std is None else std

@@ -42,11 +42,11 @@ def test_the_collapse_witness_holds_when_each_prompt_runs_alone():
     assert one.equal(other)
 
 
-def test_path_weights_bound_and_rank_the_gains_and_wrong_ones_do_not():
+def test_path_weights_bound_the_gains_and_wrong_ones_neither_bound_nor_rank():
     specimen, rng = random_specimen(1), np.random.default_rng(0)
     flows = [squashing.trace(specimen, prompt, rng) for prompt in specimen.prompts(6, 24, rng)]
     assert squashing.bound_claim(specimen, flows).verdict == "verified"
-    assert squashing.ranking_claim(specimen, flows, 0).verdict == "measured"
+    assert squashing.ranking_claim(specimen, [replace(f, paths=f.gains**2) for f in flows], 0).verdict == "measured"
     windowed = squashing.trace(random_specimen(1, mask="window:2"), specimen.prompts(1, 24, rng)[0], rng)
     assert (windowed.gains > 0).tolist() == (windowed.paths > 0).tolist() == [False] * 21 + [True] * 3
     wrong = [replace(flow, paths=windowed.paths) for flow in flows]

@@ -30,7 +30,7 @@ def counting_claim(specimen: Specimen, bos: bool = False) -> Claim:
         counterexample=None if largest <= tolerance else {"x": worst, "relative_difference": largest},
         domain=f"every prompt of up to {_LONGEST} tokens from the ids {', '.join(map(str, symbols))}",
         size=count,
-        finding=f"Over all {count} prompts of up to {_LONGEST} tokens, the largest relative difference is {largest:.2g}.",
+        finding=f"Over all {count} prompts of up to {_LONGEST} tokens, the largest difference is {largest:.2g}.",
         source=None if bos else BARBERO,
     )
 

@@ -62,7 +62,7 @@ def control_claim(results: Results, modulus: int) -> Claim:
         counterexample=None if best <= 1 / modulus + 1e-12 else {"accuracy": best},
         domain="every such run, on every pair",
         size=len(results) * modulus**2,
-        finding=f"The best of {len(results)} runs has accuracy {best:.4g}: its read-out sees only one of the two numbers.",
+        finding=f"The best of {len(results)} runs has accuracy {best:.4g}; it sees only one of the two numbers.",
     )
 
 

@@ -95,7 +95,7 @@ def simulation_claim(specimen: Specimen, tables: TokenTables | None = None) -> C
         counterexample=None if relative <= TOLERANCE else worst,
         domain=f"every prompt of up to {LONGEST} tokens from the ids {', '.join(map(str, tokens))}",
         size=len(words),
-        finding=f"Over all {len(words)} prompts of up to {LONGEST} tokens, the largest relative error is {relative:.2g}.",
+        finding=f"Over all {len(words)} prompts of up to {LONGEST} tokens, the largest error is {relative:.2g}.",
     )
 
 

@@ -119,9 +119,9 @@ def compiled_section(task: InversePermutation, cases: dict[str, Case]) -> Sectio
     rows.append([cut.name, cut.holding.mean_accuracy, None, cut.holding.sequence_accuracy, None])
     return Section(
         "One program, four architectures",
-        "A two-step RASP program solves the task: each value copies its entry of p (dest), and each read-out fetches the "
-        "value whose dest names it. It is compiled with tracr for each architecture and run on every input. The answer "
-        "is the value with the largest logit.",
+        "A two-step RASP program solves the task: each value copies its entry of p (dest), and each read-out fetches "
+        "the value whose dest names it. It is compiled with tracr for each architecture and run on every input. The "
+        "answer is the value with the largest logit.",
         [*map(attainment_claim, cases.values()), cut_claim(cut, task.v)],
         [
             Table("Accuracy on every input", "Each score beside the most that any weights can reach.", columns, rows),
