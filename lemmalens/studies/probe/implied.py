@@ -57,8 +57,8 @@ def _kernel_section(subject: Subject, task: MarkovStream, batch: Batch, data: di
             ),
             Lines(
                 "Implied against posterior probabilities",
-                "Each point is one entry of one prompt's kernel. A cloud flatter than the diagonal means that the model "
-                "responds too little to its prompt.",
+                "Each point is one entry of one prompt's kernel. A cloud flatter than the diagonal means that the "
+                "model responds too little to its prompt.",
                 [points, Series("equal", [0, 1], [0, 1], "optimum", style="dashed")],
                 "posterior mean",
                 "implied by the model",

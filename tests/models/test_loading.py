@@ -1,0 +1,236 @@
+"""Each format gives its original's outputs, and each bad file a refusal that names the fault."""
+
+import argparse
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import lemmalens as ll
+from lemmalens.models.loading import memory
+from lemmalens.models.transformer import Transformer
+from tests.models import writers
+from tests.models.writers import HEADS, TOKENS
+
+
+def assert_equal(ours, theirs):
+    assert theirs.std() > 0.05
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def saved(tmp_path, content, name="ckpt.pt"):
+    torch.save(content, tmp_path / name)
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"reorder_and_upcast_attn": True, "scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False},
+        {"tie_word_embeddings": False},
+        {"n_inner": 7, "layer_norm_epsilon": 0.1},
+        {"add_cross_attention": True},
+        *({"activation_function": name} for name in ("relu", "gelu", "swish", "tanh", "gelu_pytorch_tanh")),
+    ],
+    ids=str,
+)
+def test_gpt2_in_each_configuration(tmp_path, flags):
+    source = writers.gpt2(**flags)
+    source.save_pretrained(tmp_path)
+    model = ll.load(tmp_path)
+    assert isinstance(model, Transformer)
+    assert_equal(model(TOKENS), source(TOKENS).logits)
+
+
+@pytest.mark.parametrize("make", [writers.llama, lambda: writers.gpt2(activation_function="quick_gelu")])
+def test_other_decoders_go_through_the_bridge(tmp_path, make):
+    source = make()
+    source.save_pretrained(tmp_path)
+    for model in (ll.load(tmp_path), ll.load(source)):
+        logits, cache = model.run_with_cache(TOKENS)
+        assert not isinstance(model, Transformer)
+        assert_equal(logits, source(TOKENS).logits)
+        assert cache["blocks.1.attn.hook_pattern"].shape[2:] == (7, 7)
+    assert not any("Bridge" in type(part).__name__ for part in source.modules())
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("prefix", ["", "_orig_mod.", "module._orig_mod."])
+def test_nanogpt(tmp_path, bias, prefix):
+    source = writers.nanogpt(bias)
+    checkpoint = writers.nanogpt_checkpoint(source, prefix)
+    checkpoint["model"][f"{prefix}transformer.h.0.attn.bias"] = torch.ones(1, 1, 11, 11).tril()
+    saved(tmp_path, checkpoint)
+    for model in (ll.load(tmp_path / "ckpt.pt"), ll.load(tmp_path), ll.load(source)):
+        assert_equal(model(TOKENS), source(TOKENS, TOKENS)[0])
+        assert model.cfg.act_fn == "gelu"
+
+
+@pytest.mark.parametrize(("make", "activation"), [(writers.nanogpt, "gelu"), (writers.gpt2, "gelu_new")])
+def test_a_bare_state_dict_is_asked_for_what_shapes_do_not_tell(tmp_path, make, activation):
+    source = make()
+    path = saved(tmp_path, source.state_dict())
+    with pytest.raises(ll.LemmaLensError, match=r"--heads.*--activation"):
+        ll.load(path)
+    with pytest.raises(ll.LemmaLensError, match="not a multiple of 5"):
+        ll.load(path, heads=5, activation=activation)
+    assert_equal(ll.load(path, heads=HEADS, activation=activation)(TOKENS)[:, -1], source(TOKENS)[0][:, -1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ({}, {"activation": "relu"}),
+        ({"attn_only": True}, {}),
+        ({"attn_only": True, "norm": None}, {"normalization": "none"}),
+        ({"norm": "LNPre"}, {"normalization": "LNPre", "activation": "relu"}),
+        ({"attn_only": True, "window": 3}, {}),
+        ({"attn_only": True, "rotary": True}, {}),
+    ],
+    ids=str,
+)
+def test_hooked_transformer(tmp_path, shape, flags):
+    source = writers.scrambled(writers.OldLens(**shape))
+    path = saved(tmp_path, source.state_dict())
+    if flags:
+        with pytest.raises(ll.LemmaLensError, match=f"--{next(iter(flags))}"):
+            ll.load(path)
+    with pytest.warns(UserWarning, match="does not record"):
+        assert_equal(ll.load(path, **flags)(TOKENS), source(TOKENS))
+    assert_equal(ll.load(source)(TOKENS), source(TOKENS))
+
+
+def test_a_hooked_transformer_s_stored_configuration_is_used_or_refused(tmp_path):
+    source = writers.scrambled(writers.OldLens(norm="LNPre"))
+    cfg = {"d_head": 4, "act_fn": "relu", "normalization_type": "LNPre"}
+    assert_equal(ll.load(saved(tmp_path, {"model": source.state_dict(), "cfg": cfg}))(TOKENS), source(TOKENS))
+    cfg["positional_embedding_type"] = "shortformer"
+    with pytest.raises(ll.LemmaLensError, match="shortformer"):
+        ll.load(saved(tmp_path, {"model": source.state_dict(), "cfg": cfg}, "other.pt"))
+
+
+def test_regression_gpt2(tmp_path):
+    source = writers.scrambled(writers.Regression())
+    xs, ys = torch.linspace(-2, 2, 40).reshape(2, 4, 5).sin(), torch.linspace(-2, 2, 8).reshape(2, 4)
+    path = saved(tmp_path, {"model_state_dict": source.state_dict(), "train_step": 9}, "state.pt")
+    with pytest.raises(ll.LemmaLensError, match="--heads"):
+        ll.load(path)
+    models = [ll.load(path, heads=HEADS), ll.load(source)]
+    (tmp_path / "config.yaml").write_text(f"model:\n  family: gpt2\n  n_head: {HEADS}\n")
+    for model in (*models, ll.load(tmp_path)):
+        assert_equal(model(source.interleaved(xs, ys))[:, ::2, 0], source(xs, ys))
+
+
+def test_a_live_module_is_left_as_it_was_and_half_precision_is_widened():
+    source = writers.gpt2().bfloat16().train()
+    model = ll.load(source)
+    assert source.training and source.dtype == torch.bfloat16
+    assert_equal(model(TOKENS), source.float().eval()(TOKENS).logits)
+
+
+def test_a_live_module_that_we_would_not_reproduce_is_refused():
+    source = writers.nanogpt()
+    source.transformer.h[0].mlp.c_proj.register_forward_hook(lambda _, __, output: 2 * output)
+    with pytest.raises(ll.LemmaLensError, match="differ from its source"):
+        ll.load(source)
+
+
+def test_a_converted_model_saves_as_our_own(tmp_path):
+    model = ll.load(writers.gpt2(scale_attn_by_inverse_layer_idx=True))
+    model.save(tmp_path / "ours")
+    assert_equal(ll.load(tmp_path / "ours")(TOKENS), model(TOKENS))
+    with pytest.raises(ll.LemmaLensError, match="leave out --heads"):
+        ll.load(tmp_path / "ours", heads=2)
+
+
+class Tripwire:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_pickled_objects_are_refused_unopened_with_the_lines_that_export_them(tmp_path):
+    for content in (writers.OldLens(), {"args": argparse.Namespace()}, Tripwire(tmp_path / "ran")):
+        with pytest.raises(ll.LemmaLensError, match=r"(?s)weights_only=False.*state_dict\(\)"):
+            ll.load(saved(tmp_path, content))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.99])
+def test_truncated_files(tmp_path, share):
+    writers.gpt2().save_pretrained(tmp_path / "hf")
+    files = [saved(tmp_path, writers.nanogpt_checkpoint(writers.nanogpt())), tmp_path / "hf" / "model.safetensors"]
+    for file in files:
+        file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+        with pytest.raises(ll.LemmaLensError, match=f"{file.name} is cut short.* bytes"):
+            ll.load(file)
+
+
+NAME = "transformer.h.1.mlp.c_proj.weight"
+FAULTS = {
+    f"{NAME} is missing": lambda state: state.pop(NAME),
+    "transformer.h.0.attn.c_attn.bias is missing": lambda state: state.pop("transformer.h.0.attn.c_attn.bias"),
+    "adapter.weight has no place": lambda state: state.update({"adapter.weight": torch.ones(2)}),
+    f"{NAME} holds NaN": lambda state: state[NAME][0].fill_(torch.nan),
+    f"{NAME} has shape": lambda state: state.update({NAME: torch.ones(2, 3)}),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_faulty_tensors_are_named(tmp_path, message):
+    checkpoint = writers.nanogpt_checkpoint(writers.nanogpt())
+    FAULTS[message](checkpoint["model"])
+    writers.gpt2().save_pretrained(tmp_path / "hf")
+    state = {name: tensor.clone() for name, tensor in load_file(tmp_path / "hf" / "model.safetensors").items()}
+    FAULTS[message](state)
+    save_file(state, tmp_path / "hf" / "model.safetensors", {"format": "pt"})
+    for source in (saved(tmp_path, checkpoint), tmp_path / "hf"):
+        with pytest.raises(ll.LemmaLensError, match=message):
+            ll.load(source)
+
+
+def test_a_model_too_large_for_memory_is_refused_by_its_size(tmp_path, monkeypatch):
+    writers.gpt2().save_pretrained(tmp_path / "hf")
+    config = json.loads((tmp_path / "hf" / "config.json").read_text())
+    (tmp_path / "hf" / "config.json").write_text(json.dumps(config | {"n_embd": 3_000_000}))
+    with pytest.raises(ll.LemmaLensError, match=r"216,000,\d+,\d+,\d+ weights and needs [\d,.]+ GB"):
+        ll.load(tmp_path / "hf")
+    monkeypatch.setattr(memory, "available_bytes", lambda: 1000)
+    with pytest.raises(ll.LemmaLensError, match="weights and needs"):
+        ll.load(saved(tmp_path, writers.nanogpt_checkpoint(writers.nanogpt())))
+
+
+def test_what_is_no_model_is_told_apart(tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.chdir(tmp_path)
+    transformers.T5Config().save_pretrained("t5")
+    (tmp_path / "t5" / "model.safetensors").touch()
+    with pytest.raises(ll.LemmaLensError, match="only decoders"):
+        ll.load("t5")
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", unreachable)
+    (tmp_path / "my-model").mkdir()
+    saved(tmp_path, {"linear.weight": torch.ones(2)}, "linear.pt")
+    cases = {
+        "openai-comunity/gpt2": "could not be downloaded.*openai-community/gpt2",
+        "my-modle": "nearest known: my-model",
+        "linaer.pt": "no model file.*linear.pt",
+        "my-model": "holds no model",
+        "linear.pt": "linear.weight.*not named as",
+        "": "no model file",
+    }
+    for source, message in cases.items():
+        with pytest.raises(ll.LemmaLensError, match=message):
+            ll.load(source)
+    with pytest.raises(ll.LemmaLensError, match="int is no model"):
+        ll.load(3)
+    with pytest.raises(ll.LemmaLensError, match="no device cuda:99"):
+        ll.load(writers.gpt2(), device="cuda:99")
