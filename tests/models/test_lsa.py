@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from lemmalens.core.errors import LemmaLensError
+from lemmalens.models import training
 from lemmalens.models.checkpoints import read_checkpoint
 from lemmalens.models.lsa import LinearAttention, LsaConfig, lsa_for
-from lemmalens.models.lsa_fitting import GramData, fit_lbfgs, predict
+from lemmalens.models.lsa_fitting import GramData, fit_adam, fit_lbfgs, predict
 from lemmalens.models.lsa_forms import gram_of, textbook
 from lemmalens.tasks.bilinear import QuadraticLoss, best_layer, features, grams, phi
 from lemmalens.tasks.markov import Markov
@@ -77,3 +78,28 @@ def test_lbfgs_reaches_the_optimum_of_its_sample_and_seeds_are_independent():
     np.testing.assert_allclose(errors, fit.losses[-1, :3])
     alone = fit_lbfgs(lsa_for(task, seed=1), data, 15)
     np.testing.assert_allclose(alone.losses[:, 0], fit.losses[:15, 1], rtol=1e-6)
+
+
+def test_adam_trains_the_other_seeds_past_a_diverged_one_and_resumes(tmp_path, monkeypatch):
+    task, recipe = Markov(d=1, n=10), training.Recipe(20, 32, 0.05)
+    batch, alone = lsa_for(task, seed=[0, 1]), lsa_for(task, seed=0)
+    with torch.no_grad():
+        for weight in batch.parameters():
+            weight[1] *= 1e200
+    fit_adam(batch, task, recipe)
+
+    def killed_at_step_12(self, step):
+        if step == 12:
+            raise KeyboardInterrupt
+        return rate_at(self, step)
+
+    rate_at, steps = training.Recipe.rate_at, []
+    monkeypatch.setattr(training, "SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr(training.Recipe, "rate_at", killed_at_step_12)
+    with pytest.raises(KeyboardInterrupt):
+        fit_adam(lsa_for(task, seed=0), task, recipe, tmp_path)
+    monkeypatch.setattr(training.Recipe, "rate_at", lambda self, step: steps.append(step) or rate_at(self, step))
+    fit_adam(alone, task, recipe, tmp_path)
+    assert steps[0] == 12
+    torch.testing.assert_close(batch.member(0).state_dict(), alone.state_dict())
+    assert not batch(prompts(1))[..., 1].isfinite().all()

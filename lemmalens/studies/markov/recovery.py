@@ -148,7 +148,7 @@ def planted_claims(count: int, seed: int, method: Callable[[np.ndarray], Recover
         ),
         Claim.from_check(
             "perturbed-refused",
-            f"With noise of relative size {_NOISE:g} added to X, each planted case with d > 1 is shown to have no weights.",
+            f"With relative noise of {_NOISE:g} in X, each planted case with d > 1 is shown to have no weights.",
             counterexample=accepted[0] if accepted else None,
             domain="the perturbed coefficients",
             size=noisy,

@@ -1,0 +1,90 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from lemmalens.core.errors import LemmaLensError
+from lemmalens.models.lsa import LinearAttention, lsa_for
+from lemmalens.models.presets import gpt2_for
+from lemmalens.probes import lsa_depth
+from lemmalens.probes.chain_attention import block_scores, own_kernel_scores
+from lemmalens.probes.lsa_weights import read_layer, split_loss
+from lemmalens.probes.subject import bind
+from lemmalens.studies.markov import descent
+from lemmalens.studies.markov.attention import score_claim
+from lemmalens.studies.markov.weights import effective_claim, fit_effective_x
+from lemmalens.tasks.bilinear import phi
+from lemmalens.tasks.markov import Markov
+from lemmalens.tasks.markov_optimum.solving import solve
+from lemmalens.tasks.markov_tokens import MarkovTokens
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_the_optimum_is_read_back_in_any_gauge(d):
+    optimum = solve(Markov(d, 10), certify=False)
+    b, A = optimum.best.b, optimum.best.A
+    written = (A[:, 0], b[:, None]) if d == 1 else (b, A)
+    layer = read_layer(LinearAttention.from_weights(-4 * written[0][None], written[1][None] / -4), optimum)
+    np.testing.assert_allclose(np.column_stack([layer.b, layer.A]), np.column_stack([b, A]), atol=1e-12)
+    split = split_loss(layer.loss, optimum)
+    assert abs(split.training) < 1e-12 and sum(dataclasses.astuple(split)) == pytest.approx(layer.loss)
+    with pytest.raises(LemmaLensError, match="made for d=3"):
+        read_layer(lsa_for(Markov(3)), optimum)
+
+
+def test_effective_x_finds_a_layer_and_not_a_nonlinear_model():
+    task = Markov(2, 10)
+    model = lsa_for(task)
+    fit = fit_effective_x(bind(model, task), 400, 0)
+    np.testing.assert_allclose(fit.X, phi(*(w[0].detach().numpy() for w in model.factors()[0])), atol=1e-10)
+    assert effective_claim("x", "it", fit, [0]).verdict == "measured"
+    other = fit_effective_x(bind(gpt2_for(task), task), 400, 0)
+    assert effective_claim("x", "it", other, [0]).verdict == "refuted"
+
+
+def test_the_descent_identity_holds_and_fails_with_a_wrong_objective(monkeypatch):
+    assert descent.identity_claim("i", "them", descent.random_step_errors(0)).verdict == "verified"
+    right = lsa_depth.objectives
+    monkeypatch.setattr(lsa_depth, "objectives", lambda context, w: (right(context, w)[0],) * 2)
+    assert descent.identity_claim("i", "them", descent.random_step_errors(0)).verdict == "refuted"
+
+
+def test_implied_weights_give_the_prediction_of_a_dense_model():
+    task = Markov(3, 11)
+    model, inputs = lsa_for(task, 3, std=0.3), task.sample(5, np.random.default_rng(0)).inputs
+    trace = lsa_depth.trace_descent(model, inputs)
+    assert trace.step_errors is None
+    np.testing.assert_allclose(-(trace.weights[-1] * inputs[:, -1, :-1]).sum(1), model(inputs)[:, -1, 0].detach())
+
+
+def attending(task, allowed):
+    """A model whose one head attends evenly where `allowed`."""
+    model = gpt2_for(task, 1)
+    weights = torch.tensor(allowed / allowed.sum(-1, keepdims=True), dtype=torch.float32)
+    weights = weights.reshape(-1, 1, task.length, task.length)
+    model.add_perma_hook("blocks.0.attn.hook_pattern", lambda pattern, hook: weights.expand_as(pattern))
+    return bind(model, task)
+
+
+def test_block_scores_tell_blocks_from_recency_and_from_nothing():
+    task = MarkovTokens(3, 5)
+    batch, key = task.sample(20, np.random.default_rng(0)), np.arange(task.length)
+    query = key[:, None]
+    for allowed, expected in (
+        (query // 4 == key // 4, [True, True]),
+        (query - key < 2, [True, False]),
+        (True, [False, False]),
+    ):
+        scores = {"m": block_scores(attending(task, allowed & (key <= query)), batch, 4)}
+        assert [score_claim("b", "", scores, control, 0).holds for control in scores["m"].controls] == expected
+
+
+def test_the_own_kernel_score_needs_attention_to_that_kernel():
+    task = MarkovTokens(3, 7)
+    batch = task.lay_out(task.chains.sample_mixed(40, np.random.default_rng(0)))
+    owners = batch.hidden["owner"].repeat(4, axis=1)[:, :-1]
+    knowing = attending(task, np.tril(owners[:, :, None] == owners[:, None]))
+    for subject, verdict in ((knowing, "measured"), (bind(gpt2_for(task), task), "refuted")):
+        scores = {"m": own_kernel_scores(subject, batch, 4)}
+        assert score_claim("k", "", scores, "shuffled kernels", 0).verdict == verdict

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lemmalens.certificates.checking import check_certificate
+from lemmalens.core.errors import LemmaLensError
+from lemmalens.core.intervals import Interval
+from lemmalens.tasks.bilinear import features, grams, phi
+from lemmalens.tasks.markov import Markov
+from lemmalens.tasks.markov_baselines import classify
+from lemmalens.tasks.markov_optimum import ceilings, solving
+from lemmalens.tasks.markov_optimum.moments import exact_moments
+from lemmalens.tasks.markov_optimum.recovery import recover
+from lemmalens.tasks.markov_tokens import MarkovTokens
+from lemmalens.tasks.registry import task as make_task
+
+CASES = json.loads((Path(__file__).parents[1] / "reference" / "markov.json").read_text())
+UNEVEN = Markov(2, 3, 3, (0.5, 1, 2, 3, 1, 0.2, 1, 1, 4), (0.2, 0.5, 0.3), (0.1, 0.9, 0.4))
+
+
+def holds(samples, value):
+    interval = Interval.of_mean(samples, 0.9999)
+    return interval.low <= value <= interval.high
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"d{case['d']}-n{case['n']}")
+def test_reference_values(case):
+    task = make_task("markov", **{key: case[key] for key in ("d", "n", "states", "alpha", "p", "g")})
+    optimum = solving.solve(task, samples=1000)
+    assert optimum.relaxed_loss == pytest.approx(case["relaxed_loss"], abs=1e-8)
+    np.testing.assert_allclose(optimum.X_star, case["X_star"], atol=1e-8, rtol=0)
+    assert recover(optimum.X_star).realisable is case["realisable"]
+    assert optimum.best.loss <= case["best_layer_loss"] + 1e-6
+    assert 0 < optimum.best.loss - optimum.certificate["bound"] < 1e-6
+    assert str(optimum.certificate["bound"]) in check_certificate(optimum.certificate)
+    for name in ("bayes", "known_kernel"):
+        if f"{name}_mse" in case:
+            ceiling = getattr(optimum, name)
+            expected = case[f"{name}_mse"], case[f"{name}_accuracy"]
+            assert (ceiling.mse, ceiling.accuracy) == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize("task", [Markov(3, 7, alpha=(0.5, 2), p=0.3, g=(0.2, 0.7)), UNEVEN])
+def test_sampled_prompts_agree_with_the_exact_figures(task):
+    batch = task.sample(40_000, np.random.default_rng(0))
+    assert not batch.inputs[:, -1, -1].any()
+    optimum, labels = solving.solve(task, samples=40_000), batch.targets[:, 0]
+    assert optimum.best.loss - 1e-6 < optimum.certificate["bound"] and check_certificate(optimum.certificate)
+    predictions = features(*grams(batch.inputs)) @ phi(optimum.best.b, optimum.best.A).ravel()
+    assert holds((predictions - labels) ** 2, optimum.best.loss)
+    known = batch.hidden["kernel"][np.arange(len(batch)), batch.inputs[:, -1, -2].astype(int)]
+    for law, ceiling in ((task.posterior(batch), optimum.bayes), (known, optimum.known_kernel)):
+        assert holds((law @ np.arange(task.states) - labels) ** 2, ceiling.mse)
+        assert holds(law.argmax(1) == labels, ceiling.accuracy)
+
+
+def test_monte_carlo_intervals_hold_the_exact_values(monkeypatch):
+    task = Markov(2, 10)
+    exact = solving.solve(task, certify=False)
+    monkeypatch.setattr(solving, "has_exact_rule", lambda task: False)
+    monkeypatch.setattr(ceilings, "exact_bayes", lambda task: None)
+    sampled = solving.solve(task, samples=20_000)
+    assert sampled.method == sampled.bayes.method == "monte carlo" and sampled.certificate is None
+    for interval, value in (
+        (sampled.sampling.relaxed_loss, exact.relaxed_loss),
+        (sampled.sampling.best_layer_loss, exact.best.loss),
+        (sampled.bayes.mse_interval, exact.bayes.mse),
+        (sampled.bayes.accuracy_interval, exact.bayes.accuracy),
+    ):
+        assert abs(interval.estimate - value) < interval.high - interval.low < 0.02
+    assert (abs(sampled.X_star - exact.X_star) < 5 * sampled.sampling.X_star_error).all()
+
+
+@pytest.mark.parametrize("alpha", [1e-3, 1e6])
+def test_extreme_priors_keep_their_limits(alpha):
+    task = Markov(1, 4, alpha=alpha)
+    assert exact_moments(task).c == pytest.approx(0.5)
+    assert ceilings.exact_known_kernel(task).mse == pytest.approx(alpha / (2 * (2 * alpha + 1)))
+    assert ceilings.exact_known_kernel(task).accuracy == pytest.approx(1 if alpha < 1 else 0.5, abs=1e-3)
+
+
+def test_tokens_hold_the_same_prompts_and_the_same_bayes_law():
+    task = MarkovTokens(**UNEVEN.parameters())
+    chains = task.chains.sample(50, np.random.default_rng(0))
+    tokens = task.lay_out(chains)
+    assert tokens.inputs.shape == (50, task.length) and (tokens.targets[:, -1] == chains.targets[:, 0]).all()
+    np.testing.assert_allclose(task.predictors(tokens)["bayes"][:, -1], task.chains.posterior(chains))
+
+
+def test_mixed_prompts_follow_their_owners():
+    batch = Markov(1, 20, alpha=1e-3, p=1.0).sample_mixed(200, np.random.default_rng(0))
+    agrees = batch.inputs[:, :-1, -1] == batch.targets
+    own = batch.hidden["owner"][:, :-1] == batch.hidden["owner"][:, -1:]
+    assert agrees[own].mean() > 0.98 and 0.35 < agrees[~own].mean() < 0.65
+
+
+def test_baselines_learn_an_almost_fixed_kernel():
+    batch = Markov(1, 30, alpha=1e-3).sample(30, np.random.default_rng(0))
+    assert all((labels == batch.targets[:, 0]).mean() > 0.9 for labels in classify(batch).values())
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"d": 0},
+        {"n": 0},
+        {"states": 1},
+        {"alpha": 0},
+        {"alpha": "nan"},
+        {"alpha": "1,2,3"},
+        {"p": 1.5},
+        {"p": "0.5,0.6"},
+        {"g": 0.5},
+    ],
+)
+def test_parameters_out_of_range(parameters):
+    with pytest.raises(LemmaLensError, match=next(iter(parameters))):
+        make_task("markov", **parameters)
