@@ -25,6 +25,7 @@ _NAMES = {
     "studies.limits": ["limits"],
     "studies.loading": ["load"],
     "studies.probe": ["probe"],
+    "studies.verify": ["verify"],
     "tasks.base": ["Batch", "Task"],
     "tasks.registry": ["task"],
 }
