@@ -61,7 +61,7 @@ def draw_bars(bars: Bars) -> Sheet:
         return draw_lines(Lines("", "", points, y_label=bars.y_label, log_y=bars.log_y), bars.categories)
     scale = Scale.of(_extents(bars.series), bars.log_y, from_zero=True, ticks=5)
     names = [wrap(category, 115, SMALL) for category in bars.categories]
-    pitch = max(each * _BAR, *(height_of(name, SMALL) for name in names)) + 8
+    pitch = max(each * _BAR, *(height_of(name, SMALL) for name in names)) + (8 if each < 3 else 12)
     left = max(width_of(name, SMALL) for name in names) + 9
     values = max(width_of(label(value), SMALL) for series in bars.series for value in np.asarray(series.y))
     box = (left, 4.0, WIDTH - left - max(values + 6, 16), groups * pitch)
@@ -72,6 +72,8 @@ def draw_bars(bars: Bars) -> Sheet:
     axes = _frame(sheet, box, scale, down)
     _ticks(sheet, axes, scale, down)
     sheet.text(left + box[2] / 2, below + height_of(title) / 2, title)
+    if scale.low < 0:
+        axes.vlines(0, down.low, down.high, colors=MUTED, linewidths=0.7)
     middles = box[1] + pitch * (np.arange(groups) + 0.5)
     for name, middle in zip(names, middles, strict=True):
         sheet.text(left - 6, middle, name, SMALL, "right")

@@ -11,10 +11,10 @@ from lemmalens.reports.figures.drawing import Drawing, settings, to_svg
 from lemmalens.reports.figures.palette import INK
 
 _SIZE = 13
-# Common TeX that mathtext knows under another name, or can do without.
+# Common TeX that mathtext knows under another name, spaces badly, or can do without.
 _SPELLINGS = {
     **{"le": r"\leq", "ge": r"\geq", "tfrac": r"\frac", "lVert": r"\Vert", "rVert": r"\Vert"},
-    **{"lvert": r"\vert", "rvert": r"\vert"},
+    **{"lvert": r"\vert", "rvert": r"\vert", "top": r"{\mathsf{T}}", "sum": r"\,\sum"},
     **dict.fromkeys(("displaystyle", "textstyle", "big", "Big", "bigl", "bigr", "Bigl", "Bigr"), ""),
 }
 
