@@ -75,7 +75,7 @@ def test_failed_and_diverged_jobs_are_recorded_and_kept_models_load(cli, tmp_pat
 def test_every_fault_is_reported_at_once_with_its_key_and_the_nearest_name(cli):
     Path("bad.toml").write_text(
         'seed = 3\n[[task]]\nname = "pairty"\n[[task]]\nname = "induction"\nkyes = 2\nn = [8, 1]\n'
-        '[model]\nlayres = 2\nwidth = 30\nheads = 4\n'
+        "[model]\nlayres = 2\nwidth = 30\nheads = 4\n"
         '[training]\nsteps = "many"\n[claim]\nmetric = "acuracy"\nabove = 0\n'
     )
     outcome = cli("sweep bad.toml")
@@ -124,7 +124,7 @@ def test_files_from_windows_read_alike(tmp_path, encoding):
 
 
 def test_lists_of_lists_are_axes_and_repeats_count_once(tmp_path):
-    grid = grid_of(tmp_path, '[task]\nname = "ar"\nphi = [[0.5, -0.3], [0.9], "0.9"]\n[model]\nkind = ["lsa", "gpt2"]')
+    grid = grid_of(tmp_path, '[task]\nname = "ar"\nphi = [[0.5, -0.3], [0.9], [0.90]]\n[model]\nkind = ["lsa", "gpt2"]')
     found = [(each["task"]["phi"], each["model"]["kind"]) for each in grid.configurations]
     assert found == [([0.5, -0.3], "lsa"), ([0.5, -0.3], "gpt2"), ([0.9], "lsa"), ([0.9], "gpt2")]
 

@@ -35,7 +35,7 @@ def samples_needed(
     rng = np.random.default_rng([_STREAM, seed, task.length])
     validation = task.sample(VALIDATION_PROMPTS, rng)
     found: dict[str, Any] = {"low": 0, "high": None, "errors": [], "diverged": False, "loss": None}
-    checks = _checks(steps)
+    checks = check_steps(steps)
 
     def passes(step: int) -> bool:
         if step not in checks:
@@ -55,7 +55,7 @@ def samples_needed(
     return found
 
 
-def _checks(steps: int) -> set[int]:
+def check_steps(steps: int) -> set[int]:
     """Each a quarter later than the last, and never more than 25 steps, so that training stops near the bound."""
     checks, step = {0, steps}, 1
     while step < steps:

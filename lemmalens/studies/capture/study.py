@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lemmalens.core.errors import require_choice
 from lemmalens.reports.exhibits import Formula
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.capture.claims import growth_claim, reach_claim
@@ -14,6 +13,7 @@ from lemmalens.studies.capture.evidence import Evidence, gather
 from lemmalens.studies.capture.exhibits import growth_chart, size_table
 from lemmalens.studies.capture.growth import THRESHOLD, Growth, fit_growth
 from lemmalens.studies.capture.plan import PRESETS, Experiment, Plan
+from lemmalens.studies.capture.presets import changed, options, spelled
 from lemmalens.studies.capture.reaching import BATCH_SIZE
 from lemmalens.studies.jobs import Runner
 
@@ -29,19 +29,14 @@ def capture(
     **changes: Any,
 ) -> Report:
     """The preset's experiments, or the given one. `changes` replace fields of the `Plan`; `out` lets a run resume."""
-    require_choice("preset", preset, PRESETS)
-    changes = {name: value for name, value in changes.items() if value is not None}
-    for name in changes:
-        require_choice("setting", name, [field.name for field in dataclasses.fields(Plan)])
-    plan = dataclasses.replace(PRESETS[preset], **changes)
-    if experiment is not None:
-        plan = dataclasses.replace(plan, experiments=(experiment,))
+    started, runner = time.monotonic(), Runner(workers, scheduler)
+    plan = changed(PRESETS, preset, **changes, experiments=experiment and (experiment,))
     plan.check()
-    started = time.monotonic()
-    with Runner(workers, scheduler).storing_in(out) as runner:
+    with runner.storing_in(out):
         found = [gather(each, plan, seed, runner) for each in plan.experiments]
     report = report_on(found, plan)
-    report.command = _command(experiment, preset, seed, changes)
+    words = [*(_words(experiment) if experiment else []), *options(preset=preset, seed=seed, **changes)]
+    report.command = shlex.join(["lemmalens", "study", "capture", *words])
     report.timings["seconds"] = time.monotonic() - started
     return report
 
@@ -118,12 +113,6 @@ def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
     return warnings
 
 
-def _command(experiment: Experiment | None, preset: str, seed: int, changes: dict[str, Any]) -> str:
-    words = ["lemmalens", "study", "capture"]
-    if experiment is not None:
-        words += [experiment.task, *(f"{key}={value}" for key, value in experiment.parameters.items())]
-        words += ["--sizes", ",".join(map(str, experiment.sizes)), "--size-parameter", experiment.size_parameter]
-        words += ["--mask", experiment.mask]
-    for name, value in {"preset": preset, "seed": seed, **changes}.items():
-        words += [f"--{name.replace('_', '-')}", str(value)]
-    return shlex.join(words)
+def _words(experiment: Experiment) -> list[str]:
+    words = [experiment.task, *(f"{key}={spelled(value)}" for key, value in experiment.parameters.items())]
+    return words + options(sizes=experiment.sizes, size_parameter=experiment.size_parameter, mask=experiment.mask)

@@ -196,7 +196,7 @@ def _task(point: dict[str, Any], axes: Axes, folder: Path, faults: Faults) -> tu
                 del entry[key]
                 require_choice(f"{name} parameter", key, parameters)
     task = task_from(entry)
-    for key, value in {**task.parameters(), "vocab": ()}.items():
+    for key, value in task.parameters().items():
         given = axes.values.get(key)
         if isinstance(value, tuple) and isinstance(given, list) and len(given) > 1 and not _lists(given):
             raise LemmaLensError(

@@ -1,0 +1,1 @@
+"""Expressible against findable: a compiled solution beside what training reaches from random weights."""

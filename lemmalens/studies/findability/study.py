@@ -1,0 +1,124 @@
+"""`study findability`: compile a program, then see whether training finds a solution too."""
+
+import dataclasses
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from lemmalens.reports.report import Report, Section
+from lemmalens.studies.capture.presets import changed, options, spelled
+from lemmalens.studies.findability import claims, exhibits
+from lemmalens.studies.findability.evidence import Evidence, gather
+from lemmalens.studies.findability.measuring import LOGIT_SCALE
+from lemmalens.studies.findability.plan import PRESETS, Case, Plan
+from lemmalens.studies.findability.programs import TOLERANCE
+from lemmalens.studies.jobs import Runner
+
+
+def findability(
+    case: Case | None = None,
+    *,
+    preset: str = "quick",
+    seed: int = 0,
+    workers: int = 1,
+    scheduler: str | None = None,
+    out: Path | None = None,
+    **changes: Any,
+) -> Report:
+    """The preset's programs, or the given one. `changes` replace fields of the `Plan`; `out` lets a run resume."""
+    started, runner = time.monotonic(), Runner(workers, scheduler)
+    plan = changed(PRESETS, preset, **changes, cases=case and (case,))
+    plan.check()
+    with runner.storing_in(out):
+        found = [gather(each, plan, seed, runner) for each in plan.cases]
+    report = report_on(found, plan)
+    words = [*(_words(case) if case else []), *options(preset=preset, seed=seed, **changes)]
+    report.command = shlex.join(["lemmalens", "study", "findability", *words])
+    report.timings["seconds"] = time.monotonic() - started
+    return report
+
+
+def report_on(found: list[Evidence], plan: Plan) -> Report:
+    overview = Section(
+        "Expressible against findable", _summary(found, plan), [], [exhibits.success_by_size(found, plan)]
+    )
+    return Report(
+        "Findability",
+        "Weights that run these programs exist. Does training find a solution, and at what budget?",
+        [overview, *(_section(evidence, plan) for evidence in found), Section("Method", _method(plan))],
+        configuration=dataclasses.asdict(plan),
+        seeds=list(found[0].arms[0].runs),
+        data={"steps": plan.steps, "programs": [_data(evidence) for evidence in found]},
+    )
+
+
+def _summary(found: list[Evidence], plan: Plan) -> str:
+    groups: dict[str, list[str]] = {"found": [], "not found": [], "undecided": []}
+    for evidence in found:
+        for size in (size for size, check in evidence.checks.items() if check.holds):
+            shares = [arm.success() for arm in evidence.arms if arm.size == size]
+            missed = "not found" if all(share.high <= 0.5 for share in shares) else "undecided"
+            group = "found" if any(share.low > 0.5 for share in shares) else missed
+            groups[group].append(f"{evidence.name} at length {size}")
+    headings = {
+        "found": f"Expressible, and found within {plan.steps:,} steps by most runs of at least one architecture",
+        "not found": f"Expressible, but missed within {plan.steps:,} steps by most runs of both architectures",
+        "undecided": "Expressible, with too few runs to say whether most find it",
+    }
+    return "\n\n".join(f"{headings[group]}: {', '.join(cases)}." for group, cases in groups.items() if cases)
+
+
+def _section(evidence: Evidence, plan: Plan) -> Section:
+    name, made = evidence.name, []
+    for size, check in evidence.checks.items():
+        made.append(claims.expressible_claim(name, size, check))
+        made += [claims.findable_claim(name, arm, plan) for arm in evidence.arms if arm.size == size]
+    made += [
+        make(name, evidence.largest, evidence.basin, plan) for make in (claims.survival_claim, claims.recovery_claim)
+    ]
+    shown = (
+        exhibits.success_by_budget(evidence, plan),
+        exhibits.arms_table(evidence),
+        exhibits.path_chart(evidence),
+        exhibits.basin_chart(evidence, plan),
+    )
+    last = evidence.case.choice.last
+    scored = "every position" if last is None else "the last position" if last == 1 else f"the last {last} positions"
+    text = f"Training and scores use the program's output at {scored}."
+    return Section(name, text, made, [exhibit for exhibit in shown if exhibit is not None])
+
+
+def _method(plan: Plan) -> str:
+    return (
+        "The compiled architecture is the construction's own: its layers, width and heads, with no layer norm. The "
+        "roomier one is wider, has at least four heads, and has layer norm and an MLP in every layer.\n\n"
+        f"Adam trains both on fresh prompts at a constant learning rate: the best of {', '.join(map(str, plan.rates))} "
+        "on a seed that is not reported. A run has found a solution once it gets over "
+        f"{claims.percent(plan.accuracy)} of prompts wholly right, on validation prompts and then on new test prompts. "
+        f"A number is right within {TOLERANCE:.0%} of the range of the answers. The solution need not be the "
+        "program's algorithm, nor right on every input.\n\n"
+        "The construction has the softest attention that the compiler can still guarantee, since sharp attention has "
+        f"no gradient, and its logits are multiplied by {LOGIT_SCALE}, so that its loss is near zero. Recovery uses "
+        "the compiled architecture's learning rate."
+    )
+
+
+def _data(evidence: Evidence) -> dict[str, Any]:
+    arms = [
+        {**vars(arm), "success": arm.success(), "runs": [{"seed": seed, **run} for seed, run in arm.runs.items()]}
+        for arm in evidence.arms
+    ]
+    basin = [
+        {"noise": noise, "seed": seed, **draw}
+        for noise, draws in evidence.basin.items()
+        for seed, draw in draws.items()
+    ]
+    return {"program": evidence.name, "arms": arms, "basin": basin}
+
+
+def _words(case: Case) -> list[str]:
+    choice = case.choice
+    words = [choice.program, *(f"{key}={spelled(value)}" for key, value in choice.parameters.items())]
+    sizes = case.sizes or choice.max_len
+    return words + options(sizes=sizes, vocab=choice.vocab, architecture=choice.architecture, last=choice.last)
