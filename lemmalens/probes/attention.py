@@ -133,7 +133,7 @@ def _even_attention(subject: Subject, layer: str, queries: int, keys: int) -> Fl
         return torch.full((queries, keys), 1 / keys)
     block = subject.model.get_submodule(layer.rpartition(".")[0])
     mask = getattr(block, "mask", None) or getattr(subject.model.cfg, "mask", "causal")
-    allowed = torch.from_numpy(Mask.parse(str(mask)).allowed(keys))[-queries:]
+    allowed = torch.from_numpy((mask if isinstance(mask, Mask) else Mask.parse(mask)).allowed(keys))[-queries:]
     return allowed / allowed.sum(-1, keepdim=True)
 
 

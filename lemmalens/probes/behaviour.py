@@ -154,7 +154,7 @@ def _lens_points(subject: Subject, batch: Batch) -> list[str]:
     points = ["blocks.0.hook_resid_pre", *(f"blocks.{layer}.hook_resid_post" for layer in layers)]
     if not hasattr(model, "ln_final") or any(name not in model.hook_dict for name in points):
         return []
-    if subject.readout.min() < getattr(model.cfg, "source_length", 0):
+    if getattr(model, "encoder", None) and subject.readout.min() < model.cfg.source_length:
         return []
     predicted, by_layer = _predict_with_lens(subject, batch[:1], points)
     return points if np.allclose(predicted, by_layer[-1], atol=1e-3) else []

@@ -39,7 +39,7 @@ def _patterns(construction: Subject, batch: Batch) -> dict[str, np.ndarray]:
     maps = np.concatenate([attention_maps(construction, part) for part in construction.chunks(batch)])
     maps = maps[..., construction.queries[:, None], construction.positions[None, :]]
     maps = maps * (maps.sum(-1, keepdims=True) > 0.01)
-    labels = getattr(construction.model, "head_labels", None)
+    labels = construction.head_labels
     return {
         f"{layer}.{head}": maps[:, layer, head]
         for layer, head in np.ndindex(*maps.shape[1:3])

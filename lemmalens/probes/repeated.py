@@ -52,7 +52,7 @@ def on_repeated_tokens(subject: Subject, rng: np.random.Generator) -> Subject | 
     """The same model on tokens drawn from its whole vocabulary; None if it has too few tokens or positions."""
     cfg, bos = subject.model.cfg, subject.vocabulary.bos
     d_vocab = getattr(cfg, "d_vocab", None)
-    if d_vocab is None or getattr(cfg, "d_vocab_out", None) not in (d_vocab, -1) or hasattr(subject.model, "vocab"):
+    if d_vocab is None or getattr(cfg, "d_vocab_out", None) not in (d_vocab, -1) or subject.vocabulary.layout:
         return None
     tokenizer = getattr(subject.model, "tokenizer", None)
     special = [*getattr(tokenizer, "all_special_ids", ()), *([] if bos is None else [bos])]

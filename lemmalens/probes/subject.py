@@ -14,7 +14,8 @@ from torch import Tensor
 from lemmalens.core.errors import LemmaLensError, unknown_name
 from lemmalens.models.devices import checked_device
 from lemmalens.models.transformer import Transformer
-from lemmalens.probes.vocabulary import Encoding, Vocabulary, output_count, vocabulary_of
+from lemmalens.probes.compiled_vocabulary import compiled_vocabulary, is_compiled
+from lemmalens.probes.vocabulary import UNKNOWN, Encoding, Vocabulary, output_count, vocabulary_of
 from lemmalens.tasks.base import Batch, Predictions, Task
 
 Hooks = Sequence[tuple[str, Callable[..., Any]]]
@@ -23,6 +24,8 @@ Outputs = Float[Tensor, "batch readout answer"] | Float[Tensor, "batch readout"]
 
 # Bounds the largest activation of one forward pass, so that memory does not grow with the number of prompts.
 _CHUNK_ENTRIES = 2**21
+# Turns outputs of 0 and 1 into logits that leave a wrong answer a probability of 1e-9.
+_CERTAINTY = 20.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,8 @@ class Subject:
     @cached_property
     def positions(self) -> Int[np.ndarray, " pos"]:
         """The model position of each task position."""
+        if self.vocabulary.layout:
+            return np.array(self.vocabulary.layout.positions)
         steps = np.arange(self.task.length)
         separators = 0 if self.vocabulary.separator is None else steps // self.separator_every
         return steps + separators + (self.vocabulary.bos is not None)
@@ -54,11 +59,13 @@ class Subject:
     @property
     def readout(self) -> Int[np.ndarray, " readout"]:
         """The model position of each target."""
-        return self.queries[self.task.readout]
+        layout = self.vocabulary.layout
+        return (np.array(layout.answers) if layout else self.queries)[self.task.readout]
 
     @property
     def length(self) -> int:
-        return int(self.queries[-1]) + 1
+        layout = self.vocabulary.layout
+        return len(layout.frame) if layout else int(self.queries[-1]) + 1
 
     @cached_property
     def attention_layers(self) -> list[str]:
@@ -75,6 +82,14 @@ class Subject:
     def n_heads(self) -> int:
         return int(getattr(self.model.cfg, "n_heads", 1))
 
+    @cached_property
+    def head_labels(self) -> list[list[str]] | None:
+        """What each head of a compiled model computes, or "" if it is unused, in the order of `attention_layers`."""
+        if not is_compiled(self.model):
+            return None
+        parts = [name.split(".") for name in self.attention_layers]
+        return [self.model.head_labels(f"{stack}.{{}}.{kind}")[int(layer)] for stack, layer, kind in parts]
+
     def with_model(self, model: Any) -> "Subject":
         """The same binding for a model of the same shape, such as an untrained twin."""
         return dataclasses.replace(self, model=model.to(self.device))
@@ -85,14 +100,19 @@ class Subject:
             return torch.as_tensor(batch.inputs, dtype=next(self.model.parameters()).dtype).to(self.device)
         ids = np.full((len(batch), self.length), self.vocabulary.separator or 0)
         ids[:, 0] = self.vocabulary.bos or 0
-        ids[:, self.positions] = np.asarray(self.vocabulary.symbols)[batch.inputs]
+        if self.vocabulary.layout:
+            ids[:] = self.vocabulary.layout.frame
+        ids[:, self.positions] = found = np.asarray(self.vocabulary.symbols)[batch.inputs]
+        if (found == UNKNOWN).any():
+            symbol = self.task.symbols[batch.inputs[found == UNKNOWN][0]]
+            raise LemmaLensError(f"The task's symbol {symbol!r} is not in the model's vocabulary; compile it with it.")
         return torch.as_tensor(ids, device=self.device)
 
     def labels(self, batch: Batch, row: int) -> list[str]:
         """A name for each model position of one prompt."""
         if self.task.symbols is None:
             return [str(position) for position in range(self.length)]
-        names = ["BOS", *["SEP"] * (self.length - 1)]
+        names = ["BOS", *["·" if self.vocabulary.layout else "SEP"] * (self.length - 1)]
         for position, symbol in zip(self.positions, batch.inputs[row], strict=True):
             names[position] = self.task.symbols[symbol]
         return names
@@ -135,7 +155,16 @@ class Subject:
     def predictions(self, outputs: Outputs) -> Predictions:
         """As the task scores them: numbers, or probabilities that sum to 1 over its answers."""
         values = outputs.detach().cpu().double()
-        return (values if self.task.answers is None else values.softmax(-1).clamp(min=1e-300)).numpy()
+        if self.task.answers is None:
+            return values.numpy()
+        if values.ndim == 3:
+            return (values * (_CERTAINTY if self.vocabulary.is_certain else 1)).softmax(-1).clamp(min=1e-300).numpy()
+        if len(self.task.answers) != 2:
+            raise LemmaLensError(
+                f"The model gives one number, which cannot be the probabilities of {len(self.task.answers)} answers; "
+                "use it as a --construction, or on a task with two."
+            )
+        return torch.stack([1 - values, values], dim=-1).clamp(1e-9, 1 - 1e-9).numpy()
 
     def losses(self, outputs: Outputs, batch: Batch) -> Float[Tensor, "batch readout"]:
         """Cross-entropy in nats or squared error, with gradients."""
@@ -169,11 +198,13 @@ class Subject:
 def bind(model: Any, task: Task, encoding: Encoding | None = None, device: str | None = None) -> Subject:
     """Check that the model can read the task, and move it to `device` if one is named."""
     encoding = encoding or Encoding()
-    subject = Subject(model, task, vocabulary_of(model, task, encoding), encoding.separator_every)
+    vocabulary = (compiled_vocabulary if is_compiled(model) else vocabulary_of)(model, task, encoding)
+    subject = Subject(model, task, vocabulary, encoding.separator_every)
     cfg = model.cfg
     if getattr(cfg, "d_input", None) not in (None, task.d_input) and task.symbols is None:
         raise LemmaLensError(f"The model reads vectors of size {cfg.d_input} but the task gives {task.d_input}.")
-    if getattr(cfg, "positional", "learned") == "learned" and subject.length > getattr(cfg, "n_ctx", subject.length):
+    has_limit = getattr(cfg, "positional", "learned") == "learned" and not vocabulary.layout
+    if has_limit and subject.length > getattr(cfg, "n_ctx", subject.length):
         raise LemmaLensError(
             f"A prompt takes {subject.length} positions but the model has {cfg.n_ctx}; choose a shorter task."
         )

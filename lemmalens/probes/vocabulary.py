@@ -10,6 +10,7 @@ from lemmalens.tasks.base import Task
 # A token id, or text that the model's tokenizer reads as one token.
 Token = int | str
 AUTO = "auto"
+UNKNOWN = -1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,15 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """For a model that fixes its own: a whole prompt of ids, and for each task position its place and its answer's."""
+
+    frame: tuple[int, ...]
+    positions: tuple[int, ...]
+    answers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     """Ids of tokens, and the outputs that hold the answers. `assumptions` lists what nobody told us."""
 
@@ -39,10 +49,13 @@ class Vocabulary:
     separator: int | None = None
     assumptions: tuple[str, ...] = ()
     is_certain: bool = False  # outputs mark one answer, as a compiled model's do, and are not logits
+    layout: Layout | None = None
 
 
 def vocabulary_of(model: Any, task: Task, encoding: Encoding) -> Vocabulary:
     d_vocab, d_out = getattr(model.cfg, "d_vocab", None), output_count(model)
+    if task.answers is None and d_out not in (None, 1):
+        raise LemmaLensError(f"The task {task.name} asks for one number but the model has {d_out:,} outputs.")
     if task.symbols is None:
         if d_vocab is not None:
             raise LemmaLensError(f"The task {task.name} gives real vectors but the model reads tokens; pick another.")

@@ -18,7 +18,7 @@ from lemmalens.studies.probe.claims import matching_claim
 from lemmalens.tasks.base import Batch
 
 _SHOWN_PROMPTS, _SHOWN_ENTRIES, _SHOWN_POSITIONS = 3, 3_000_000, 128
-_REPEATED_PROMPTS = 16
+_REPEATED_PROMPTS = 8
 _TOP = 10
 
 
@@ -62,7 +62,7 @@ def construction_section(
     if not matching.pairs:
         return [Section(title, "No head of the construction attends to the prompt.")]
     data["construction_heads"] = matching.pairs
-    labels = getattr(construction.model, "head_labels", None)
+    labels = construction.head_labels
     rows = []
     for index, (theirs, ours) in enumerate(matching.pairs.items()):
         layer, head = map(int, theirs.split("."))
@@ -131,7 +131,7 @@ def _view(subject: Subject, batch: Batch, scores: Mapping[str, HeadScores]) -> A
         prompts.append(AttentionPrompt(f"Prompt {row + 1}", subject.labels(one, 0)[:keep], maps, references))
     caption = "Pick a head to see it beside the reference patterns. Rows are queries and columns keys."
     caption += f" The first {keep} of {subject.length} positions are shown." if keep < subject.length else ""
-    labels = getattr(subject.model, "head_labels", None)
+    labels = subject.head_labels
     if not all(name == f"blocks.{index}.attn" for index, name in enumerate(subject.attention_layers)):
         caption += f" Layers are numbered in running order: {', '.join(subject.attention_layers)}."
     means = {name: item.mean for name, item in scores.items()}

@@ -28,7 +28,7 @@ from lemmalens.tasks.registry import built_in_tasks
 MAX_PROMPTS = 1_000_000
 # Keeps these prompts apart from those that the trainer draws with the same seed.
 _PROBE_STREAM = 0x9B0BE
-_TASKS_WITH_OWN_SECTIONS = ("markov", "ar")
+_OWN_SECTIONS = {"markov": "markov", "markov-tokens": "markov", "ar": "ar"}
 
 
 def probe(
@@ -106,8 +106,8 @@ def _sections(
 ) -> list[Section]:
     sections = behaviour_sections(subject, batch, seed, tolerance, data)
     fewer = batch[: max(16, len(batch) // 4)]
-    if type(subject.task) is built_in_tasks().get(subject.task.name) and subject.task.name in _TASKS_WITH_OWN_SECTIONS:
-        sections += import_module(f"lemmalens.studies.{subject.task.name}.probe").sections(subject, seed)
+    if type(subject.task) is built_in_tasks().get(subject.task.name) and subject.task.name in _OWN_SECTIONS:
+        sections += import_module(f"lemmalens.studies.{_OWN_SECTIONS[subject.task.name]}.probe").sections(subject, seed)
     else:
         sections += implied_sections(subject, fewer, data)
     sections += attention_section(subject, fewer, data)
@@ -117,7 +117,9 @@ def _sections(
     if not data["beats_chance"]:
         # Whatever its weights look like, a model that does not do the task has no mechanism for it.
         return [sections[0], *(dataclasses.replace(section, claims=()) for section in sections[1:])]
-    if causes:
+    if causes and subject.task.answers is not None and subject.vocabulary.answers is None:
+        sections.append(Section("Causes", "Interventions need logits, and this model gives a probability."))
+    elif causes:
         sections += mechanism.sections(subject, seed=seed, construction=construction, data=data)
     return sections
 
