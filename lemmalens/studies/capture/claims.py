@@ -5,7 +5,7 @@ import numpy as np
 from lemmalens.core.claims import Claim
 from lemmalens.core.intervals import Interval
 from lemmalens.studies.capture.evidence import Evidence
-from lemmalens.studies.capture.growth import THRESHOLD, Growth
+from lemmalens.studies.capture.growth import EXPONENTS, THRESHOLD, Growth
 from lemmalens.studies.capture.plan import Plan
 from lemmalens.studies.capture.reaching import BATCH_SIZE
 
@@ -71,4 +71,5 @@ def _exponent_in_words(exponent: Interval) -> str:
         return "The counts do not bound the exponent."
     low = "no lower end" if np.isinf(exponent.low) else f"lower end {exponent.low:.2f}"
     high = "no upper end" if np.isinf(exponent.high) else f"upper end {exponent.high:.2f}"
-    return f"The exponent is {exponent.estimate:.2f}; its 95% interval has {low} and {high}."
+    edge = "" if EXPONENTS[0] < exponent.estimate < EXPONENTS[-1] else ", the end of the range searched"
+    return f"The best exponent is {exponent.estimate:.2f}{edge}; its 95% interval has {low} and {high}."

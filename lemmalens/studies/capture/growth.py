@@ -17,7 +17,7 @@ from lemmalens.core.intervals import Interval
 
 THRESHOLD = 0.25
 MIN_RANGE, MIN_SIZES, MIN_SEEDS = 8, 3, 5
-_EXPONENTS = np.linspace(-2, 3, 201)
+EXPONENTS = np.linspace(-2, 3, 201)
 # How far the size at which growth sets in may lie from T0 towards the next size, on a log scale.
 _ONSETS = np.array([0.0, 0.25, 0.5, 0.7, 0.85, 0.95, 0.99])
 _LEAST_NOISE = 0.05
@@ -85,7 +85,7 @@ def _checked(sizes: Sequence[float], low: ArrayLike, high: ArrayLike) -> tuple[C
 def _fitted(origin: float, log_ratios: Float[np.ndarray, " size"], low: Counts, high: Counts) -> Growth:
     """The interval spans three: the profile likelihood's, the same with a free onset, and the jackknife's by seed."""
     seeds = len(low)
-    shapes = np.log(_shape(_EXPONENTS[:, None], log_ratios - _ONSETS[:, None, None] * log_ratios[0]))
+    shapes = np.log(_shape(EXPONENTS[:, None], log_ratios - _ONSETS[:, None, None] * log_ratios[0]))
     likelihood, level, settled = _fit_levels(shapes, low, high)
     best = int(likelihood[0].argmax())
     slack = stdtrit(low.size - 3, 0.975) ** 2 / 2
@@ -93,12 +93,12 @@ def _fitted(origin: float, log_ratios: Float[np.ndarray, " size"], low: Counts, 
     plausible = ((likelihood >= likelihood.max() - slack) | ~settled).any(0)
     plausible |= likelihood[0] >= likelihood[0, best] - slack
     without_one = [_fit_levels(shapes[0], np.delete(low, i, 0), np.delete(high, i, 0))[0] for i in range(seeds)]
-    half = stdtrit(seeds - 1, 0.975) * math.sqrt((seeds - 1) * _EXPONENTS[np.argmax(without_one, axis=1)].var())
-    estimate, step = _EXPONENTS[best], _EXPONENTS[1] - _EXPONENTS[0]
-    lowest = -math.inf if plausible[0] else min(_EXPONENTS[plausible][0] - step, estimate - half)
-    highest = math.inf if plausible[-1] else max(_EXPONENTS[plausible][-1] + step, estimate + half)
+    half = stdtrit(seeds - 1, 0.975) * math.sqrt((seeds - 1) * EXPONENTS[np.argmax(without_one, axis=1)].var())
+    estimate, step = EXPONENTS[best], EXPONENTS[1] - EXPONENTS[0]
+    lowest = -math.inf if plausible[0] else min(EXPONENTS[plausible][0] - step, estimate - half)
+    highest = math.inf if plausible[-1] else max(EXPONENTS[plausible][-1] + step, estimate + half)
     exponent = Interval(round(float(estimate), 3), round(float(lowest), 3), round(float(highest), 3), seeds)
-    scales = np.exp(level[0, [best, np.abs(_EXPONENTS).argmin()]])
+    scales = np.exp(level[0, [best, np.abs(EXPONENTS).argmin()]])
     return Growth(exponent, origin, None, float(scales[0]), float(scales[1]))
 
 

@@ -17,6 +17,9 @@ from lemmalens.studies.capture.presets import changed, options, spelled
 from lemmalens.studies.capture.reaching import BATCH_SIZE
 from lemmalens.studies.jobs import Runner
 
+# A fall of this much in the error of a constant answer earns a warning.
+_EASIER = 0.1
+
 
 def capture(
     experiment: Experiment | None = None,
@@ -102,10 +105,10 @@ def _method(plan: Plan) -> Section:
 def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
     task, warnings = evidence.experiment.task, []
     first, *_, last = (1 - accuracy for accuracy in evidence.constant_accuracy)
-    if last < max(first / 2, 2 * plan.error):
+    if last < max(first - _EASIER, 2 * plan.error):
         warnings.append(
             f"On {task}, a constant answer errs on {first:.0%} at the first size and {last:.0%} at the last, so slow "
-            "growth may only mean that the task is easy there."
+            "growth may partly mean that the task gets easier."
         )
     stages = [stage for run in evidence.runs.values() for stage in (run["first"], *run["later"])]
     if diverged := sum(stage["diverged"] for stage in stages):

@@ -102,6 +102,9 @@ def target_claim(id: str, cell: Cell, label: str, target: Target) -> Claim:
         return Claim.undecided(id, statement, would_decide=f"One of: {', '.join(cell.means)}.", finding=finding)
     mean = cell.means[target.metric]
     finding = f"Over {mean.sample_size} seeds it is {mean}."
+    if mean.sample_size == 1:
+        finding = f"One seed gave {mean.estimate:.4g}."
+        return Claim.undecided(id, statement, would_decide="More seeds.", finding=finding)
     seeds = list(cell.done)
     return Claim.from_interval(
         id, statement, mean, above=target.above, below=target.below, seeds=seeds, finding=finding
