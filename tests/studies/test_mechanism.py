@@ -21,6 +21,7 @@ from lemmalens.studies.mechanism.naming import HeadEvidence, naming_claim
 from lemmalens.studies.mechanism.representations import representation_claim
 from lemmalens.studies.mechanism.resemblance import resemblances
 from lemmalens.studies.mechanism.shares import share_interval
+from lemmalens.studies.mechanism.trial import Trial
 from lemmalens.tasks.base import Batch, Task
 
 TASK = ll.task("markov-stream", length=12)
@@ -140,3 +141,18 @@ def test_the_ends_of_a_share_are_where_a_t_test_changes_its_mind():
     assert Interval.of_mean(parts - share.low * wholes).low == pytest.approx(0, abs=1e-12)
     assert Interval.of_mean(parts - share.high * wholes).high == pytest.approx(0, abs=1e-12)
     assert share_interval(parts, wholes - wholes.mean()).low == -np.inf
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "task"),
+    [
+        ("markov", {"max_len": 8}, ll.task("markov-stream", length=8)),
+        ("inverse-permutation", {}, ll.task("inverse-permutation", n=4, v=2)),
+    ],
+)
+def test_a_compiled_model_has_no_loss_and_needs_exactly_its_own_heads(program, options, task):
+    model = ll.compile(program, check=False, **options)
+    trial = Trial.of(bind(model, task), 0, 64)
+    assert trial.selection.losses.max() < 1e-6
+    _, data, _ = probed(model, task, 64)
+    assert data["circuit"]["heads"] == [f"{layer}.{head}" for layer, head in sorted(model.real_heads)]

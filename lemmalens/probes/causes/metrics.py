@@ -42,14 +42,21 @@ def task_loss(subject: Subject, batch: Batch) -> Metric:
 
     The two differ by a constant in expectation, and the second is free of the noise of sampled targets.
     """
-    positions, answers = tuple(subject.readout.tolist()), subject.vocabulary.answers
+    positions, answers, classes = tuple(subject.readout.tolist()), subject.vocabulary.answers, subject.task.answers
     bayes = subject.task.predictors(batch).get("bayes")
-    if answers is None:
-        numbers = torch.tensor(batch.targets if bayes is None else bayes, dtype=torch.float32)
-        return Metric(positions, (0,), numbers[..., None], squared_error)
+    wanted = torch.tensor(batch.targets if bayes is None else bayes, dtype=torch.float32)
+    if classes is None:
+        return Metric(positions, (0,), wanted[..., None], squared_error)
+    if gives_logits(subject):
+        return Metric(positions, answers, wanted, _cross_entropy if bayes is None else _divergence)
+    # A compiled model's outputs are probabilities: of each answer, or of answer 1 alone.
     if bayes is None:
-        return Metric(positions, tuple(answers), torch.tensor(batch.targets).long(), _cross_entropy)
-    return Metric(positions, tuple(answers), torch.tensor(bayes, dtype=torch.float32), _divergence)
+        wanted = torch.nn.functional.one_hot(wanted.long(), len(classes)).float()
+    return Metric(positions, answers or (0,), wanted if answers else wanted[..., 1:2], squared_error)
+
+
+def gives_logits(subject: Subject) -> bool:
+    return subject.vocabulary.answers is not None and not subject.vocabulary.is_certain
 
 
 def squared_error(
@@ -67,7 +74,7 @@ def _difference(values: Tensor, columns: Tensor) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, classes: Tensor) -> Tensor:
-    return -logits.log_softmax(-1).gather(-1, classes[..., None]).mean((1, 2))
+    return -logits.log_softmax(-1).gather(-1, classes.long()[..., None]).mean((1, 2))
 
 
 def _divergence(logits: Tensor, probabilities: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from lemmalens.core.errors import require_choice, require_range
+from lemmalens.core.progress import progress
 from lemmalens.reports.report import Report
 from lemmalens.studies import mechanism
 from lemmalens.studies.induction.beside import compiled_sections
@@ -39,7 +40,11 @@ def study(
     common = {"states": states, "length": length, "steps": steps}
     jobs = [{**common, "layers": layers, "seed": seed + index} for layers in (2, 1) for index in range(seeds)]
     results = (runner or Runner()).map(train_with_snapshots, jobs, "Training")
-    runs = [follow(task, job["seed"], snapshots(job, result), seed) for job, result in zip(jobs, results, strict=True)]
+    runs = []
+    with progress("Checkpoints of each model", len(jobs)) as advance:
+        for job, result in zip(jobs, results, strict=True):
+            runs.append(follow(task, job["seed"], snapshots(job, result), seed))
+            advance()
     deep, shallow = runs[:seeds], runs[seeds:]
 
     data: dict[str, Any] = {}
@@ -53,6 +58,7 @@ def study(
         title="Induction heads on Markov chains",
         question="How does a transformer come to predict a Markov chain in context, and with which heads?",
         sections=sections,
+        headline=["unigram-stage", "two-layers-reach-bayes", "one-layer-falls-short", "head-induction"],
         command=shlex.join(["lemmalens", "study", "induction", *flags]),
         configuration={"task": task.words(), "steps": steps, "width": WIDTH, "heads": HEADS},
         seeds=[run.seed for run in deep],

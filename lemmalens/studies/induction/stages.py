@@ -66,7 +66,7 @@ def stage_section(runs: Sequence[Run], data: dict[str, Any]) -> Section:
         f"ignores their order. The figures follow the two-layer model with seed {runs[0].seed}."
     )
     exhibits = [dataclasses.replace(one, log_x=True) for one in runs[0].curves.exhibits if isinstance(one, Lines)]
-    return Section("From unigram to bigram", text, [unigram_claim(runs), depth_claim(runs, 2)], exhibits)
+    return Section("Stages of training", text, [unigram_claim(runs), depth_claim(runs, 2)], exhibits)
 
 
 def depth_section(deep: Sequence[Run], shallow: Sequence[Run], data: dict[str, Any]) -> Section:

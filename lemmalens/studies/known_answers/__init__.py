@@ -40,6 +40,7 @@ def study(preset: str = "quick", seed: int = 0, runner: Runner | None = None) ->
         sections=[
             Section("Disguised programs", text, [circuit_claim(results), variable_claim(results)], [_table(results)])
         ],
+        headline=["circuits-found", "variables-found"],
         command=shlex.join(["lemmalens", "study", "probes", "--preset", preset, "--seed", str(seed)]),
         configuration={"preset": preset, "prompts": PROMPTS, "keep": KEEP},
         seeds=seeds,

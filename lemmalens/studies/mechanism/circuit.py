@@ -105,7 +105,7 @@ def _paths(trial: Trial, heads: Sequence[Head], data: dict[str, Any]) -> list[Ex
 def _direct_effects(trial: Trial, heads: Sequence[Head], data: dict[str, Any]) -> list[Exhibit]:
     found = causes.attribute_outputs(trial.confirmation.experiment[:32])
     parts = found.parts - found.parts.mean(1, keepdims=True)
-    if trial.subject.task.answers is not None:
+    if len(trial.subject.vocabulary.answers or ()) > 1:
         parts -= parts.mean(-1, keepdims=True)
     total = parts.sum(0)
     if not np.square(total).sum() > 0:

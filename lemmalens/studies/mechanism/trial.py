@@ -10,6 +10,7 @@ from lemmalens.core.errors import require_range
 from lemmalens.models.transformer import Transformer
 from lemmalens.probes import causes
 from lemmalens.probes.causes.heads import Head, all_heads
+from lemmalens.probes.causes.metrics import gives_logits
 from lemmalens.probes.causes.replacements import Replacement
 from lemmalens.probes.subject import Subject
 from lemmalens.tasks.base import Batch
@@ -76,10 +77,9 @@ class Trial:
 
     @cached_property
     def loss_name(self) -> str:
-        task = self.subject.task
-        if "bayes" in task.predictors(self.selection.batch[:1]):
-            return "squared distance from Bayes" if task.answers is None else "KL divergence from Bayes"
-        return "squared error" if task.answers is None else "cross-entropy"
+        if "bayes" in self.subject.task.predictors(self.selection.batch[:1]):
+            return "KL divergence from Bayes" if gives_logits(self.subject) else "squared distance from Bayes"
+        return "cross-entropy" if gives_logits(self.subject) else "squared error"
 
     @cached_property
     def gap(self) -> float:

@@ -51,10 +51,8 @@ def _circuits(subject: Subject, head: Head, senders: list[Head]) -> Heatmaps:
     for sender in senders:
         scores = weights.qk_circuit(model, head, ids=ids, through=sender)
         panels.append(Panel(f"QK through {head_name(sender)}", scores, symbols, symbols, "query", f"{basis} it read"))
-    outputs, answers = (
-        (subject.vocabulary.answers or (0,))[:_MOST_SYMBOLS],
-        (task.answers or ("output",))[:_MOST_SYMBOLS],
-    )
+    outputs = (subject.vocabulary.answers or (0,))[:_MOST_SYMBOLS]
+    answers = (task.answers or ())[:_MOST_SYMBOLS] if subject.vocabulary.answers else ("output",)
     copied = weights.ov_circuit(model, head, ids=ids, outputs=outputs)
     panels.append(Panel(f"OV, {basis}s", copied, symbols, answers, "attended", "output"))
     if weights.has_position_basis(model):
