@@ -158,7 +158,8 @@ def _weights(run: Run) -> Heatmaps:
         read_out = model.W_U.detach().numpy()
         panels.append(Panel(f"{title}: W", read_out, row_label="stream column", column_label="output", role=role))
     caption = (
-        f"Columns come in blocks of {run.problem.d}: token, position in P, position in Z, and so on. Look for one "
-        "bright diagonal in each matrix. Several placements solve the task, so the trained ones need not coincide."
+        f"Columns come in blocks of {run.problem.d}: token, position in P, position in Z, and so on. Look for a "
+        "diagonal that stands out in each matrix. Two negative diagonals act as two positive ones, and several "
+        "placements solve the task, so trained weights need not equal the construction."
     )
     return Heatmaps(f"Weights {_SETTINGS[run.setting]}", caption, panels, "weight", shared_scale=False)
