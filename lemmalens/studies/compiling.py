@@ -18,6 +18,7 @@ from lemmalens.constructions.rasp.values import from_plain, show, to_plain
 from lemmalens.constructions.rasp.variables import TooLarge
 from lemmalens.core.claims import Verdict
 from lemmalens.core.errors import LemmaLensError
+from lemmalens.models.checkpoints import CONFIG_FILE
 from lemmalens.reports.exhibits import AttentionPrompt, AttentionView, Exhibit, Graph, ResidualView, Table
 from lemmalens.reports.report import Report, Section
 
@@ -66,7 +67,8 @@ def compile_report(
         configuration=configuration,
         seeds=[seed],
         data=data,
-        attachments={".": model.checkpoint().write_into},
+        # The checkpoint lies beside the report, so that `ll.load` takes the same folder.
+        attachments={CONFIG_FILE: lambda path: model.checkpoint().write_into(path.parent)},
     )
 
 
@@ -147,7 +149,9 @@ def _activity(model: CompiledModel, row: Row) -> list[Exhibit]:
             patterns[..., queries, keys] = torch.cat(
                 [cache[f"{module.format(i)}.hook_pattern"] for i in range(len(labels))]
             )
-            caption = "A head that selects nothing rests on BOS, and a counting head always includes it. Heads with no label are unused."
+            caption = (
+                "A head that selects nothing rests on BOS; a count always includes it. Unlabelled heads are unused."
+            )
             prompt = AttentionPrompt(" ".join(map(show, row[:12])), tokens, patterns.numpy())
             exhibits.append(AttentionView(title, caption, [prompt], head_labels=labels, role="construction"))
     return exhibits

@@ -14,9 +14,9 @@ from lemmalens.constructions.rasp.lowering import lower
 from lemmalens.constructions.rasp.model import CompiledModel
 from lemmalens.constructions.rasp.requests import resolve
 from lemmalens.constructions.rasp.setting import Row, Setting
-from lemmalens.constructions.rasp.values import distinct
 from lemmalens.constructions.rasp.splitting import split_heads
 from lemmalens.constructions.rasp.truth import ground_truth
+from lemmalens.constructions.rasp.values import distinct
 from lemmalens.constructions.rasp.variables import Head, Inexact, Lowered, TooLarge, Variable
 from lemmalens.core.claims import Claim, Verdict
 from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range

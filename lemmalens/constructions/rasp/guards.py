@@ -33,7 +33,7 @@ def faults(
     real: Bool[np.ndarray, "batch pos"],
     length: int,
 ) -> list[str]:
-    """For each row, why it has no answer, or "". `real` marks the program's positions, of which there are at most `length`."""
+    """For each row, why it has no answer, or "". `real` marks the program's positions, at most `length`."""
     one_hot = {v["name"]: slice(v["dims"][0] + v["numerical"], v["dims"][1]) for v in truth["variables"]}
     found = [""] * len(states)
     for guard in reversed(truth["guards"]):

@@ -51,18 +51,22 @@ def choose_inputs(setting: Setting, budget: int | None, seed: int, task: Task | 
     domain = f"inputs of {lengths[0]} to {lengths[-1]} tokens from a vocabulary of {len(vocab)}"
     if all(count <= most for count in itertools.accumulate(len(vocab) ** length for length in lengths)):
         return Inputs([list(row) for n in lengths for row in itertools.product(vocab, repeat=n)], domain)
-    chosen = [*_extremes(len(vocab), lengths, rng), *(_draw(len(vocab), lengths, rng) for _ in range(draws))]
+    chosen = [
+        *_extremes(len(vocab), lengths, draws // 2, rng),
+        *(_draw(len(vocab), lengths, rng) for _ in range(draws)),
+    ]
     return Inputs([[vocab[token] for token in row] for row in chosen], domain, draws, seed)
 
 
-def _extremes(size: int, lengths: range, rng: np.random.Generator) -> list[list[int]]:
+def _extremes(size: int, lengths: range, splits: int, rng: np.random.Generator) -> list[list[int]]:
     shortest, longest, last = lengths[0], lengths[-1], size - 1
     repeated = np.unique(np.linspace(0, last, _MOST_REPEATED_TOKENS).round().astype(int)).tolist()
     cycle, halves = [i % size for i in range(longest)], [last * (2 * i >= longest) for i in range(longest)]
     rows = [[token] * length for token in repeated for length in (longest, shortest)]
     rows += [cycle, cycle[::-1], halves, halves[::-1], [last * (i % 2) for i in range(longest)]]
-    rows += [[a] * (longest - 1) + [b] for a, b in ((0, last), (last, 0))]
-    rows += [[b] + [a] * (longest - 1) for a, b in ((0, last), (last, 0))]
+    # Two runs, cut in many places, give every count.
+    cuts = np.unique(np.linspace(1, longest - 1, max(2, splits // 2)).round().astype(int)).tolist()
+    rows += [[a] * cut + [b] * (longest - cut) for cut in cuts for a, b in ((0, last), (last, 0))]
     # Some programs are defined only where no token repeats.
     return rows + [np.resize(rng.permutation(size), max(shortest, min(size, longest))).tolist() for _ in range(2)]
 

@@ -187,7 +187,7 @@ def automaton(transitions: Any = "0,1/1,0") -> Program:
 
     At the j-th state it gives the state after symbol j, and elsewhere None. As text, rows are split by "/".
     """
-    table = _transition_table(transitions)
+    table = checked_transitions(transitions)
     states, symbols = [f"q{i}" for i in range(len(table))], [f"s{i}" for i in range(len(table[0]))]
     after = {(q, s): states[table[i][j]] for i, q in enumerate(states) for j, s in enumerate(symbols)}
     is_state = set(states).__contains__
@@ -197,7 +197,7 @@ def automaton(transitions: Any = "0,1/1,0") -> Program:
     return Program(output, (*symbols, *states), 17, "decoder")
 
 
-def _transition_table(transitions: Any) -> list[list[int]]:
+def checked_transitions(transitions: Any) -> list[list[int]]:
     try:
         if isinstance(transitions, str):
             transitions = [map(int, row.split(",")) for row in transitions.split("/")]

@@ -104,6 +104,12 @@ class CompiledModel(Transformer):
     def token_labels(self, tokens: Iterable[Any]) -> list[str]:
         return views.token_labels(self.setting, self.setting.checked(tokens))
 
+    def forward(self, inputs: Any, attention_mask: Any = None, **options: Any) -> Float[Tensor, "batch pos out"]:
+        ids = checked_inputs(inputs, self.cfg.d_vocab, None, self.W_E)
+        if attention_mask is None and not options and self._may_skip_zeros(ids):
+            return sparse.run(self, ids, read_out=True)
+        return super().forward(ids, attention_mask, **options)
+
     def final_states(
         self,
         inputs: Any,
@@ -115,8 +121,6 @@ class CompiledModel(Transformer):
         ids = checked_inputs(inputs, self.cfg.d_vocab, None, self.W_E)
         if attention_mask is None and not (real := ids != self.setting.id_of(PAD)).all():
             attention_mask = real
-        if attention_mask is None and positions is None and self._may_skip_zeros(ids):
-            return sparse.final_states(self, ids)
         if positions is None and self.encoder:
             # Slots keep their places behind a padded source.
             positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
@@ -125,7 +129,8 @@ class CompiledModel(Transformer):
     def _may_skip_zeros(self, ids: Int[Tensor, "batch pos"]) -> bool:
         """Where nobody can see the activations, and the batch repays the search for zeros."""
         fits = not self.encoder and ids.shape[1] <= self.cfg.n_ctx and ids.numel() >= _LARGE_BATCH
-        return fits and not torch.is_grad_enabled() and not self._is_edited
+        unseen = fits and ids.is_cpu and not torch.is_grad_enabled() and not self._is_edited
+        return unseen and not (ids == self.setting.id_of(PAD)).any()
 
     def decode(self, logits: Float[Tensor, "batch pos out"]) -> list[Row]:
         """The value at each tensor row."""
@@ -159,7 +164,11 @@ class CompiledModel(Transformer):
         for start in range(0, len(rows), size):
             chunk = rows[start : start + size]
             ids = self._ids(chunk)
-            states = self.final_states(ids, ids != setting.id_of(PAD) if dense else None)
+            states = (
+                sparse.run(self, ids, read_out=False)
+                if not dense and self._may_skip_zeros(ids)
+                else self.final_states(ids)
+            )
             longest = max(map(len, chunk))
             values = self.decode(self.read_out(states[:, setting.answer_rows(longest)]))
             lengths = np.array([len(row) + setting.scratch for row in chunk])

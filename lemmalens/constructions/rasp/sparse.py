@@ -5,6 +5,7 @@ The zeros are found anew at each call, so edited weights count. Directions come 
 
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,82 +13,89 @@ from torch import Tensor
 from lemmalens.models.transformer import Transformer
 
 Stream = Float[Tensor, "d_model token"]
-# Positions in one pass, so that the stream stays in the processor's cache.
-_CHUNK = 2048
+# Entries of the widest activation in one pass.
+_CHUNK = 500_000
 
 
 class _Linear:
-    """y = x W + b on the inputs that W reads, for the listed outputs."""
+    """x W + b, on the span of directions that W reads and, unless `whole`, the span that it writes."""
 
-    def __init__(self, weight: Float[Tensor, "a b"], bias: Float[Tensor, " b"], outputs: Int[Tensor, " out"]) -> None:
-        weight = weight[:, outputs]
-        self.outputs, self.inputs = outputs, _used(weight.T)
-        self.weight, self.bias = weight[self.inputs].T.contiguous(), bias[outputs, None]
-        self.has_bias = bool(self.bias.any())
+    def __init__(self, weight: np.ndarray, bias: np.ndarray | None = None, whole: bool = False) -> None:
+        used = weight != 0
+        self.reads = _span(used.any(1))
+        self.writes = slice(None) if whole else _span(used.any(0) | (False if bias is None else bias != 0))
+        self.weight = torch.from_numpy(np.ascontiguousarray(weight[self.reads][:, self.writes].T))
+        self.bias = torch.from_numpy(bias[self.writes, None]) if bias is not None and bias.any() else None
 
-    def __call__(self, x: Float[Tensor, "a token"]) -> Float[Tensor, "out token"]:
-        y = self.weight @ (x if len(self.inputs) == len(x) else x.index_select(0, self.inputs))
-        return y.add_(self.bias) if self.has_bias else y
+    def __call__(self, x: Float[Tensor, "a token"]) -> Float[Tensor, "b token"]:
+        y = self.weight @ x[self.reads]
+        return y if self.bias is None else y.add_(self.bias)
+
+    def add_to(self, stream: Stream, x: Float[Tensor, "a token"]) -> None:
+        if isinstance(self.writes, slice) and self.bias is None:
+            stream[self.writes].addmm_(self.weight, x[self.reads])
+        else:
+            stream[self.writes] += self(x)
 
 
-def _used(weight: Float[Tensor, "a b"], bias: Float[Tensor, " b"] | None = None) -> Int[Tensor, " used"]:
-    sizes = weight.abs().sum(0)
-    return (sizes if bias is None else sizes + bias.abs()).nonzero()[:, 0]
+def _span(used: np.ndarray) -> Any:
+    """A slice costs no copy, so it is worth a few zeros."""
+    found = np.flatnonzero(used)
+    if len(found) and found[-1] - found[0] >= 1.5 * len(found):
+        return found
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0)
 
 
-def _writer(weight: Float[Tensor, "a d_model"], bias: Float[Tensor, " d_model"] | None = None) -> _Linear:
-    return _Linear(weight, weight.new_zeros(weight.shape[1]) if bias is None else bias, _used(weight, bias))
+def _arrays(module: Any) -> dict[str, np.ndarray]:
+    return {name: weight.detach().numpy() for name, weight in module._parameters.items()}
 
 
 class _Layer:
     def __init__(self, block: Any, length: int) -> None:
-        attn, self.heads = block.attn, []
-        self.hidden = ~torch.from_numpy(block.mask.allowed(length)).T.to(attn.W_Q.device)
-        self.b_O = attn.b_O[:, None] if attn.b_O.any() else None
-        for head, w_o in enumerate(attn.W_O):
-            if len(carried := _used(w_o.T)):
-                scored = _used(attn.W_Q[head], attn.b_Q[head])
-                query = _Linear(attn.W_Q[head] / attn.attn_scale, attn.b_Q[head] / attn.attn_scale, scored)
-                key, value = (
-                    _Linear(attn.W_K[head], attn.b_K[head], scored),
-                    _Linear(attn.W_V[head], attn.b_V[head], carried),
-                )
-                self.heads.append((query, key, value, _writer(w_o[carried])))
-        self.mlp = None
+        attn, self.heads, self.mlp = _arrays(block.attn), [], None
+        hidden = ~block.mask.allowed(length).T
+        self.hidden = torch.from_numpy(hidden.copy()) if hidden.any() else None
+        self.b_O = torch.from_numpy(attn["b_O"][:, None]) if attn["b_O"].any() else None
+        for head, w_o in enumerate(attn["W_O"]):
+            if (carried := w_o.any(1)).any():
+                # The last row is the bias.
+                q, k, v = (np.vstack([attn[f"W_{name}"][head], attn[f"b_{name}"][head]]) for name in "QKV")
+                scored = q.any(0) & k.any(0)
+                parts = (q[:, scored] / float(block.attn.attn_scale), k[:, scored], v[:, carried])
+                self.heads.append(([_Linear(p[:-1], p[-1], whole=True) for p in parts], _Linear(w_o[carried])))
         if block.has_mlp:
-            units = _used(block.mlp.W_out.T)
-            self.mlp = _Linear(block.mlp.W_in, block.mlp.b_in, units), _writer(block.mlp.W_out[units], block.mlp.b_out)
+            mlp = _arrays(block.mlp)
+            self.mlp = _Linear(mlp["W_in"], mlp["b_in"], whole=True), _Linear(mlp["W_out"], mlp["b_out"])
 
-    def apply(self, stream: Stream, batch: int) -> None:
-        mixed = [(out, self._attend(*(part(stream) for part in parts), batch)) for *parts, out in self.heads]
+    def apply(self, stream: Stream, shape: torch.Size) -> None:
+        mixed = [(out, self._attend(*(part(stream) for part in parts), shape)) for parts, out in self.heads]
         for out, z in mixed:
-            stream.index_add_(0, out.outputs, out(z))
+            out.add_to(stream, z)
         if self.b_O is not None:
             stream += self.b_O
         if self.mlp:
-            into, out = self.mlp
-            stream.index_add_(0, out.outputs, out(into(stream).relu_()))
+            self.mlp[1].add_to(stream, self.mlp[0](stream).relu_())
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: int) -> Float[Tensor, "d_head token"]:
-        q, k, v = (x.unflatten(1, (batch, -1)).transpose(0, 1) for x in (q, k, v))
-        # With keys first, the softmax runs along long contiguous rows.
-        scores = (k.mT @ q).transpose(0, 1).contiguous()
-        if self.hidden.any():
-            scores.masked_fill_(self.hidden[:, None], -torch.inf)
-        return (v @ scores.softmax(0).transpose(0, 1)).transpose(0, 1).flatten(1)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, shape: torch.Size) -> Float[Tensor, "d_head token"]:
+        q, k, v = (x.view(len(x), *shape).transpose(0, 1) for x in (q, k, v))
+        scores = torch.bmm(k.mT, q)
+        if self.hidden is not None:
+            scores.masked_fill_(self.hidden, -torch.inf)
+        return torch.bmm(v, scores.softmax(1)).transpose(0, 1).flatten(1)
 
 
-def final_states(model: Transformer, ids: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
-    """For one stack with ReLU and no norm, on a batch with no padding."""
-    length = ids.shape[1]
-    layers, embedding = [_Layer(block, length) for block in model.blocks], model.W_E.T.contiguous()
-    states = embedding.new_empty(len(embedding), *ids.shape)
-    size = max(1, _CHUNK // length)
-    for start in range(0, len(ids), size):
-        chunk = ids[start : start + size]
+def run(model: Transformer, ids: Int[Tensor, "batch pos"], read_out: bool) -> Float[Tensor, "batch pos width"]:
+    """Logits or final states of one stack with ReLU and no norm, on the CPU, for a batch with no padding."""
+    length, cfg = ids.shape[1], model.cfg
+    layers = [_Layer(block, length) for block in model.blocks]
+    embedding, positions = model.W_E.T.contiguous(), model.W_pos[:length].T.contiguous()[:, None]
+    unembed = _Linear(model.W_U.detach().numpy(), model.b_U.detach().numpy(), whole=True)
+    results = []
+    for chunk in ids.split(max(1, _CHUNK // (length * max(cfg.d_model, length, int(np.max(cfg.d_mlp)))))):
         stream = embedding.index_select(1, chunk.flatten())
-        stream.unflatten(1, chunk.shape).add_(model.W_pos[:length].T[:, None])
+        stream.view(-1, *chunk.shape).add_(positions)
         for layer in layers:
-            layer.apply(stream, len(chunk))
-        states[:, start : start + size] = stream.unflatten(1, chunk.shape)
-    return states.permute(1, 2, 0)
+            layer.apply(stream, chunk.shape)
+        result = unembed(stream) if read_out else stream
+        results.append(result.T.reshape(*chunk.shape, -1))
+    return results[0] if len(results) == 1 else torch.cat(results)
