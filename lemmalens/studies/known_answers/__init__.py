@@ -107,7 +107,8 @@ def _table(results: Sequence[Result]) -> Table:
         rows.append([name, *counts, *precision_and_recall(runs), found, min(one["score"] for one in read), *controls])
     caption = (
         "Head counts are for one model; the rest pool a program's disguises. The last two columns are mean scores of "
-        "the controls. An untrained model scores well on variables that depend on token and position alone."
+        "the controls. An untrained model scores well on variables that follow from token, position or a plain "
+        "average."
     )
     heads = ["true heads", "distractors", "decoys among them", "precision", "recall"]
     columns = ["program", *heads, "variables read", "lowest score", "untrained", "shuffled"]
