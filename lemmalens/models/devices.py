@@ -13,3 +13,14 @@ def checked_device(name: str) -> torch.device:
     if (colon and not index.isdecimal()) or int(index or 0) >= counts[kind]():
         raise LemmaLensError(f"This machine's torch has no device {name}; use --device cpu.")
     return torch.device(name)
+
+
+def move_to(model: torch.nn.Module, name: str) -> torch.nn.Module:
+    device = checked_device(name)
+    if device.type == "mps" and any(weight.dtype == torch.float64 for weight in model.parameters()):
+        raise LemmaLensError("This model computes in float64, which mps lacks; use --device cpu.")
+    try:
+        return model.to(device)
+    except torch.OutOfMemoryError as error:
+        size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+        raise LemmaLensError(f"The model's {size / 1e9:,.1f} GB do not fit on {name}; use --device cpu.") from error

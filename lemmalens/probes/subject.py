@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError, unknown_name
-from lemmalens.models.devices import checked_device
+from lemmalens.models.devices import move_to
 from lemmalens.models.transformer import Transformer
 from lemmalens.probes.compiled_vocabulary import compiled_vocabulary, is_compiled
 from lemmalens.probes.vocabulary import UNKNOWN, Encoding, Vocabulary, output_count, vocabulary_of
@@ -121,6 +121,7 @@ class Subject:
     def chunk_size(self) -> int:
         """Prompts in one forward pass."""
         width = max(4 * getattr(self.model.cfg, "d_model", 64), self.n_heads * self.length)
+        width = max(width, 8 * len(self.task.answers or ()))
         if not isinstance(self.model, Transformer):
             width = max(width, (output_count(self.model) or 1) // 8)
         return max(1, _CHUNK_ENTRIES // (self.length * width))
@@ -209,5 +210,5 @@ def bind(model: Any, task: Task, encoding: Encoding | None = None, device: str |
             f"A prompt takes {subject.length} positions but the model has {cfg.n_ctx}; choose a shorter task."
         )
     if device is not None:
-        model.to(checked_device(device))
+        move_to(model, device)
     return subject

@@ -13,7 +13,7 @@ from torch import nn
 
 from lemmalens.core.errors import LemmaLensError, require_choice
 from lemmalens.models.checkpoints import is_checkpoint, read_checkpoint
-from lemmalens.models.devices import checked_device
+from lemmalens.models.devices import checked_device, move_to
 from lemmalens.models.hooked import HookedModel
 from lemmalens.models.loading.folders import checkpoints_in, is_huggingface, is_model
 from lemmalens.models.loading.memory import require_room
@@ -29,7 +29,6 @@ _KINDS = {
 }
 _KNOWN_HUB_NAMES = ("openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SELF_DESCRIBED = "This model states its own configuration"
 
 
 def load(
@@ -50,11 +49,12 @@ def load(
     `tokenizer` is a Hugging Face tokenizer, name or folder. `bridge` opens a GPT-2 with TransformerLens's bridge,
     as other Hugging Face decoders always are. `model.metadata["source"]` says how the model was read.
     """
-    target = None if device is None else checked_device(device)
+    if device is not None:
+        checked_device(device)
     model = open_model(source, Settings(heads, activation, normalization, mask, attention_scale), tokenizer, bridge)
     for assumption in assumptions_of(model):
         warnings.warn(assumption, stacklevel=2)
-    return model if target is None else model.to(target)
+    return model if device is None else move_to(model, device)
 
 
 def open_model(source: Any, settings: Settings, tokenizer: Any = None, bridge: bool = False) -> Any:
@@ -95,13 +95,11 @@ def _open_object(source: Any, settings: Settings, bridge: bool) -> Any:
         raise LemmaLensError(f"A {type(source).__name__} is no model; give a path, a hub name or an nn.Module.")
     source = getattr(source, "_orig_mod", source)
     if isinstance(source, HookedModel) or hasattr(source, "original_model"):
-        settings.refuse_all(_SELF_DESCRIBED)
-        return source
+        return _unchanged(source, settings)
     if hasattr(source, "save_pretrained") and hasattr(source, "get_output_embeddings"):
         from lemmalens.models.loading.huggingface import from_huggingface
 
-        settings.refuse_all(_SELF_DESCRIBED)
-        return from_huggingface(source, bridge)
+        return _unchanged(from_huggingface(source, bridge), settings)
     return from_module(source, settings)
 
 
@@ -117,8 +115,7 @@ def _open_name(name: str, settings: Settings, bridge: bool) -> Any:
             return from_weights(read_weights(path), settings)
         path = path.parent
     if is_checkpoint(path):
-        settings.refuse_all(_SELF_DESCRIBED)
-        return _open_ours(path)
+        return _unchanged(_open_ours(path), settings)
     if is_huggingface(path):
         return _open_huggingface(str(path), settings, bridge)
     found = checkpoints_in(path)
@@ -140,14 +137,18 @@ def _open_ours(folder: Path) -> HookedModel:
 def _open_huggingface(name: str, settings: Settings, bridge: bool) -> Any:
     from lemmalens.models.loading.huggingface import DownloadError, from_pretrained
 
-    settings.refuse_all(_SELF_DESCRIBED)
     try:
-        return from_pretrained(name, bridge)
+        return _unchanged(from_pretrained(name, bridge), settings)
     except DownloadError as error:
         raise LemmaLensError(
             f"{name!r} is no local file or folder and could not be downloaded from Hugging Face, so check the name, "
             f"your access to it and the network{_nearest(name)}."
         ) from error
+
+
+def _unchanged(model: Any, settings: Settings) -> Any:
+    settings.require_same_as(model.cfg)
+    return model
 
 
 def _nearest(name: str) -> str:

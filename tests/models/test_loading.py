@@ -143,9 +143,23 @@ def test_a_live_module_that_we_would_not_reproduce_is_refused():
 def test_a_converted_model_saves_as_our_own(tmp_path):
     model = ll.load(writers.gpt2(scale_attn_by_inverse_layer_idx=True))
     model.save(tmp_path / "ours")
-    assert_equal(ll.load(tmp_path / "ours")(TOKENS), model(TOKENS))
+    assert_equal(ll.load(tmp_path / "ours", heads=HEADS)(TOKENS), model(TOKENS))
     with pytest.raises(ll.LemmaLensError, match="leave out --heads"):
         ll.load(tmp_path / "ours", heads=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"n_embd": 24}, "another model"), ({"n_head": "3"}, "'3' heads"), ({"layer_norm_epsilon": "tiny"}, "is invalid")],
+)
+def test_a_configuration_beside_the_weights_must_be_theirs(tmp_path, change, message):
+    source = writers.nanogpt()
+    save_file({name: tensor.clone() for name, tensor in source.state_dict().items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(vars(source.config)))
+    assert_equal(ll.load(tmp_path, activation="gelu")(TOKENS), source(TOKENS, TOKENS)[0])
+    (tmp_path / "config.json").write_text(json.dumps(vars(source.config) | change))
+    with pytest.raises(ll.LemmaLensError, match=message):
+        ll.load(tmp_path, activation="gelu")
 
 
 class Tripwire:

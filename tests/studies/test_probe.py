@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import lemmalens as ll
+from lemmalens.models.lsa import lsa_for
 from lemmalens.models.presets import gpt2_for
 from lemmalens.reports.exhibits import AttentionView
 from lemmalens.studies.probe import claims
@@ -73,8 +74,9 @@ def test_of_20_untrained_models_at_most_one_gets_a_mechanism_claim():
         report = ll.probe(model, STREAM, prompts=200, seed=seed)
         first = report.claims[0]
         with_claims += any(claim.holds for claim in report.claims if claim.id not in ("beats-chance", "follows"))
+        assert not any(report.data["named_heads"].values())
         if not first.holds:
-            assert "chance" in first.finding and report.claims == [first] and not report.data["named_heads"]
+            assert "chance" in first.finding and [claim.id for claim in report.claims[1:]] == ["near-bayes"]
     assert with_claims <= 1
 
 
@@ -142,6 +144,14 @@ def test_the_command_in_a_report_gives_the_same_report(cli):
     report = ll.probe(".", ll.task("markov-stream", length=6), **options)
     again = cli("probe", *shlex.split(report.command)[2:], "--json").json
     assert again["loss"] == report.data["loss"] and [record["step"] for record in again["training"]] == [2, 10]
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("ar", {"phi": 0.9, "n": 20}), ("markov", {"n": 10})])
+def test_linear_attention_gets_its_task_s_own_sections(name, parameters):
+    task = ll.task(name, **parameters)
+    report = ll.probe(lsa_for(task), task, prompts=64)
+    assert "head_scores" not in report.data and len(report.sections) > 2
+    assert report.data["loss"]["bayes"] < report.data["loss"]["model"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ _NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|rng_state|training_args|^(tra
 def is_huggingface(folder: Path) -> bool:
     config = folder / CONFIG_FILE
     named_as_theirs = any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*"))
-    return config.is_file() and not is_checkpoint(folder) and named_as_theirs and b'"d_head"' not in config.read_bytes()
+    return config.is_file() and not is_checkpoint(folder) and named_as_theirs and b'"model_type"' in config.read_bytes()
 
 
 def is_model(folder: Path) -> bool:

@@ -28,6 +28,11 @@ def from_gpt2(weights: Weights, settings: Settings) -> Transformer:
     tensors = {name: tensor for name, tensor in weights.tensors.items() if not _UNUSED.search(name)}
     source = _Source(tensors, weights.config)
     check_source(source.tensors, source.shapes())
+    if weights.config.get("n_embd", source.width) != source.width:
+        raise LemmaLensError(
+            f"The weights have width {source.width} but the configuration in or beside their file gives n_embd="
+            f"{weights.config['n_embd']!r}, so it describes another model; repair or move it."
+        )
     layout, usual_activation = source.layout(weights.config_key)
     stored = weights.config.get("activation_function")
     heads = agreed_heads(weights.config.get("n_head"), settings.heads)

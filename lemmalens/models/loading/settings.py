@@ -51,9 +51,12 @@ class Settings:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
-    def refuse_all(self, reason: str) -> None:
-        if flags := [flag(name) for name in self.given()]:
-            raise LemmaLensError(f"{reason}; leave out {', '.join(flags)}.")
+    def require_same_as(self, cfg: Any) -> None:
+        """A model that states its own configuration is never changed, so a flag may only repeat it."""
+        fields = {"heads": "n_heads", "activation": "act_fn", "normalization": "normalization_type", "mask": "mask"}
+        stated = {name: getattr(cfg, fields.get(name, "attn_scale"), None) for name in self.given()}
+        if flags := [flag(name) for name, value in self.given().items() if stated[name] != value]:
+            raise LemmaLensError(f"This model states its own, different configuration; leave out {', '.join(flags)}.")
 
 
 def flag(name: str) -> str:

@@ -21,14 +21,20 @@ from lemmalens.models.transformer import Transformer
 
 def from_weights(weights: Weights, settings: Settings) -> Transformer:
     if is_gpt2(weights.tensors):
-        model = from_gpt2(weights, settings)
+        convert = from_gpt2
     elif is_lens(weights.tensors):
-        model = from_lens(weights, settings)
+        convert = from_lens
     else:
         raise LemmaLensError(
             f"These weights ({', '.join(list(weights.tensors)[:3])}, ...) are not named as GPT-2's, nanoGPT's or "
             "HookedTransformer's are; rename them, or for another Hugging Face model give its whole folder."
         )
+    try:
+        model = convert(weights, settings)
+    except (ValueError, TypeError, LookupError) as error:
+        if not weights.config:
+            raise
+        raise LemmaLensError(f"The configuration stored with the weights is invalid ({error}); repair it.") from error
     if weights.step is not None:
         model.metadata["step"] = weights.step
     return model

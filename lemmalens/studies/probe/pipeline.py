@@ -29,6 +29,8 @@ MAX_PROMPTS = 1_000_000
 # Keeps these prompts apart from those that the trainer draws with the same seed.
 _PROBE_STREAM = 0x9B0BE
 _OWN_SECTIONS = {"markov": "markov", "markov-tokens": "markov", "ar": "ar"}
+# These compare a loss with an optimum, so they stand for a model at chance too.
+_LOSS_CLAIMS = ("beats-chance", "near-bayes", "near-best-layer", "one-layer-bound", "ar-beats-one-layer")
 
 
 def probe(
@@ -70,16 +72,14 @@ def probe(
     other = None if construction is None else bind(open_model(construction, Settings()), task, device=device)
     batch = task.sample(prompts or default_prompts(subject), np.random.default_rng([_PROBE_STREAM, seed]))
     data: dict[str, Any] = {"named_heads": {}}
-    sections = _sections(subject, other, batch, seed, tolerance, causes, data)
-    if run:
-        fewer = batch[: max(16, len(batch) // 4)]
-        sections.insert(1, training_section(checkpoint_subjects(run, subject_of), fewer, seed, data))
+    by_step = [training_section(checkpoint_subjects(run, subject_of), _fewer(batch), seed, data)] if run else []
+    first, *others = _sections(subject, other, batch, seed, tolerance, causes, data)
     options = {"prompts": prompts, "tolerance": tolerance, "tokenizer": tokenizer, "bridge": bridge, **told.given()}
     options |= {"construction": construction, "no_causes": not causes, "seed": seed}
     return Report(
         title=f"{describing.name_of(model)} on {task.name}",
         question="Which predictor does this model follow on the task, and which of its heads does the work?",
-        sections=sections,
+        sections=[first, *by_step, *others],
         command=describing.command_line(model, task, encoding, patterns or {}, options),
         configuration=describing.configuration(model, subject, len(batch)),
         seeds=[seed],
@@ -105,7 +105,7 @@ def _sections(
     data: dict[str, Any],
 ) -> list[Section]:
     sections = behaviour_sections(subject, batch, seed, tolerance, data)
-    fewer = batch[: max(16, len(batch) // 4)]
+    fewer = _fewer(batch)
     if type(subject.task) is built_in_tasks().get(subject.task.name) and subject.task.name in _OWN_SECTIONS:
         sections += import_module(f"lemmalens.studies.{_OWN_SECTIONS[subject.task.name]}.probe").sections(subject, seed)
     else:
@@ -116,12 +116,20 @@ def _sections(
         sections += construction_section(subject, construction, fewer, seed, data)
     if not data["beats_chance"]:
         # Whatever its weights look like, a model that does not do the task has no mechanism for it.
-        return [sections[0], *(dataclasses.replace(section, claims=()) for section in sections[1:])]
+        return [
+            dataclasses.replace(section, claims=[claim for claim in section.claims if claim.id in _LOSS_CLAIMS])
+            for section in sections
+        ]
     if causes and subject.task.answers is not None and subject.vocabulary.answers is None:
         sections.append(Section("Causes", "Interventions need logits, and this model gives a probability."))
     elif causes:
         sections += mechanism.sections(subject, seed=seed, construction=construction, data=data)
     return sections
+
+
+def _fewer(batch: Batch) -> Batch:
+    """Attention varies far less between prompts than loss does."""
+    return batch[: max(16, len(batch) // 4)]
 
 
 def _check_options(prompts: int | None, seed: int, device: str | None, tolerance: float | None) -> None:
