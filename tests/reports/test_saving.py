@@ -22,6 +22,7 @@ from lemmalens.reports.exhibits import (
     Series,
     Table,
 )
+from lemmalens.reports.markdown import claims_table
 from lemmalens.reports.packing import Packed
 from lemmalens.reports.report import Report, Section
 
@@ -229,3 +230,11 @@ def test_the_index_lists_every_claim_and_can_be_written_again(cli):
     Path("README.md").write_text("mine")
     assert cli("report reports/c --index README.md").status == 2
     assert Path("README.md").read_text() == "mine"
+
+
+def test_the_published_index_has_every_published_claim():
+    published = Path(__file__).parents[2] / "reports"
+    index = (published / "README.md").read_text()
+    runs = list(published.glob("*/report.json"))
+    stale = [run.parent.name for run in runs if claims_table(Report.load(run)) not in index]
+    assert runs and not stale, "Run: lemmalens report reports/* --index reports/README.md"
