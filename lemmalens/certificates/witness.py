@@ -10,7 +10,7 @@ from lemmalens.certificates.flow import check_architecture, describe, digest, vi
 def check(certificate: dict[str, Any]) -> str:
     task, plan, witness = certificate["task"], certificate["architecture"], certificate["witness"]
     inputs = witness["inputs"]
-    require(len(inputs) == 2 and inputs[0] != inputs[1], "A witness needs two different inputs.")
+    require(len(inputs) == 2, "A witness needs two inputs.")
     require(all(isinstance(tokens, list) for tokens in inputs), "An input must be a list of tokens.")
     if "rows" in task:
         # Nothing here can know a user's task. Its two rows are taken on trust, and the claim names their digest.

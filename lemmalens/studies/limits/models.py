@@ -1,6 +1,5 @@
 """How a compiled or trained model reads a task: its architecture, its token ids and its outputs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,11 +43,9 @@ def architecture_of(model: Any) -> dict[str, Any]:
     return options | {"mask": list(masks[: max(1, cfg.n_layers)])}
 
 
-def _find(names: Mapping[str, Any], name: str, kind: str) -> Any:
-    if name in names:
-        return names[name]
+def _missing(names: Mapping[str, Any], name: str, kind: str) -> LemmaLensError:
     known = ", ".join(list(names)[:12]) + (", ..." if len(names) > 12 else "")
-    raise LemmaLensError(f"The model has no {kind} {name!r}; it has {known}. Use the task that it was made for.")
+    return LemmaLensError(f"The model has no {kind} {name!r}; it has {known}. Use the task that it was made for.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,11 @@ class Binding:
             states, outputs = self._run(inputs, [[]] * len(rows), layout.readout)
         if self.outputs is None:
             return Response(states, outputs[..., 0])
-        return Response(states, outputs[..., [_find(self.outputs, str(answer), "answer") for answer in rows.answers]])
+        columns = np.array([self.outputs.get(str(answer), -1) for answer in rows.answers])
+        if (columns < 0).all():
+            raise _missing(self.outputs, str(rows.answers[0]), "answer")
+        # An answer that the model has no logit for is one that it never gives.
+        return Response(states, np.where(columns < 0, -np.inf, outputs[..., columns]))
 
     @torch.no_grad()
     def _run(self, inputs: list[list[str]], fed: list[list[str]], readout: Sequence[int]) -> list[np.ndarray]:
@@ -89,10 +90,12 @@ class Binding:
         return [tensor[:, places].double().cpu().numpy() for tensor in (kept.get(0, outputs), outputs)]
 
     def _encode(self, inputs: list[list[str]], fed: list[list[str]], readout: Sequence[int]) -> tuple[Any, list[int]]:
-        token = functools.cache(lambda name: _find(self.tokens, name, "token"))
         layout, setting = self.limit.layout, getattr(self.model, "setting", None)
         scratch = [] if setting else [SCRATCH] * layout.scratch
-        rows = [list(map(token, (*start, *scratch, *rest))) for start, rest in zip(inputs, fed, strict=True)]
+        names = [(*start, *scratch, *rest) for start, rest in zip(inputs, fed, strict=True)]
+        if unknown := set().union(*names) - self.tokens.keys():
+            raise _missing(self.tokens, min(unknown), "token")
+        rows = [[self.tokens[name] for name in row] for row in names]
         if setting is None:
             if getattr(self.model.cfg, "bos", False):
                 raise LemmaLensError("This model starts with a BOS row, which the task has no token for.")
@@ -109,7 +112,9 @@ class Binding:
 
 
 def binding_of(model: Any, limit: Limit) -> Binding:
-    architecture_of(model)
+    has_encoder = architecture_of(model)["mask"] == "encoder-decoder"
+    if has_encoder and model.cfg.source_length - hasattr(model, "setting") != limit.layout.length:
+        raise LemmaLensError(f"The model's encoder does not take the task's {limit.layout.length} tokens; match them.")
     if setting := getattr(model, "setting", None):
         values = () if model.numerical else model.output_values
         outputs = {str(exact_answer(value)): index for index, value in enumerate(values)}

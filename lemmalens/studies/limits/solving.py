@@ -54,7 +54,8 @@ def _program_for(task: Any, readout: tuple[int, ...], scratch: int) -> SOp:
         return fetch(task.source)
     if isinstance(task, sequences.Histogram):
         own = tokens if readout == tuple(range(task.n)) else fetch(lambda target: target)
-        return SelectorWidth(Select(tokens, own, Comparison.EQ))
+        in_input = Select(indices, indices, lambda key, _: key < task.n)
+        return SelectorWidth(Select(tokens, own, Comparison.EQ) & in_input)
 
     # The rest count, for each d from 1, the digits that are at least d.
     def at_least(digit: int) -> Any:

@@ -19,6 +19,7 @@ from lemmalens.tasks import registry
 from lemmalens.tasks.base import Task
 
 _LIBRARY = "rasp:"
+_DOMAIN = ("n", "v", "vocab")
 
 
 def task_name(name: str) -> str:
@@ -108,14 +109,33 @@ def _domain(label: str, given: dict[str, Any], vocab: Any = None, n: Any = None)
     return vocab, int(n), f"n={n} vocab={','.join(map(str, vocab[:16]))}{',...' * (len(vocab) > 16)}"
 
 
+def _made_program(function: Any, signature: inspect.Signature, given: dict[str, Any]) -> Any:
+    """The RASP program that a function makes from its parameters alone, or None if it is a function of tokens."""
+    arguments = {
+        key: _literal(value) for key, value in given.items() if key in signature.parameters or key not in _DOMAIN
+    }
+    try:
+        signature.bind(**arguments)
+    except TypeError:
+        return None
+    try:
+        made = function(**arguments)
+    except Exception as error:
+        if signature.parameters:
+            return None
+        raise LemmaLensError(f"Making the program raised {error!r}; fix it.") from error
+    return made if _is_program(made) else None
+
+
 def _function(label: str, function: Any, given: dict[str, Any]) -> Problem:
     sizes = {key: _literal(given[key]) for key in ("n", "v") if key in given}
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
         signature = None
-    if signature is not None and not signature.parameters and _is_program(made := function()):
-        return _program(label, made, given)
+    if signature is not None and (made := _made_program(function, signature, given)) is not None:
+        own = [f"{key}={given.pop(key)}" for key in list(given) if key not in _DOMAIN]
+        return _program(" ".join([label, *own]), made, given)
     vocab, length, words = _domain(label, given)
     arguments = {key: _literal(value) for key, value in given.items()}
     if signature is not None:
@@ -138,7 +158,7 @@ def _program(label: str, program: Any, given: dict[str, Any]) -> Problem:
 def _library_program(name: str, given: dict[str, Any]) -> Problem:
     from lemmalens.constructions.rasp.library import program
 
-    own = {key: given.pop(key) for key in list(given) if key not in ("n", "v", "vocab")}
+    own = {key: given.pop(key) for key in list(given) if key not in _DOMAIN}
     found = program(name.removeprefix(_LIBRARY), **own)
     if found.task is not None:
         raise LemmaLensError(f"Not every string is an input of {name}; use the task {found.task.name} with --solve.")

@@ -1,0 +1,204 @@
+"""Users' functions, tasks and tables, good and bad."""
+
+import itertools
+import json
+import random
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lemmalens as ll
+from lemmalens.tasks.sequences import Copy
+
+SWAP = "input,target,weight\n0 0,0 0,0.1\n0 1,1 0,0.2\n1 0,0 1,0.3\n1 1,1 1,0.4\n"
+ROWS = [([0, 0], [0, 0], 0.1), ([0, 1], [1, 0], 0.2), ([1, 0], [0, 1], 0.3), ([1, 1], [1, 1], 0.4)]
+JSON_ROWS = [dict(zip(("input", "target", "weight"), row, strict=True)) for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", SWAP.encode()),
+        ("t.csv", ("My table\r\n\r\n" + SWAP.title().replace(",", ";").replace("\n", "\r\n")).encode("utf-8-sig")),
+        ("t.tsv", SWAP.replace(",", "\t").encode("utf-16")),
+        ("t.csv", b"y1,x1,x0,y0,count\n0,0,0,0,1\n0,1,0,1.0,2\n1,0,1,0,3\n1,1,1,1,4\n"),
+        ("t.csv", b'input,target,weight\n"[0, 0]","0,0",10%\n"[0, 1]","1,0",1/5\n"1,0",0 1,3e-1\n1 1,1 1,.4\n'),
+        ("t.jsonl", "\n".join(map(json.dumps, JSON_ROWS)).encode()),
+        ("t.json", json.dumps(JSON_ROWS, indent=1).encode()),
+    ],
+)
+def test_forms_of_one_table(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    data = ll.limits(tmp_path / name).data
+    assert data["position_accuracy"] == [Fraction(3, 5), 1]
+    assert data["position_mse"] == [Fraction(5, 21), 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "input,target\na b,1\na b c,0\n", "Row 3 of t.csv has 3 input tokens"),
+        ("t.csv", "input,target\na b,1 0\nb b,0\n", "Row 3 of t.csv has 1 targets"),
+        ("t.csv", "x0,x1,y\na,b,1\na,0\n", "Row 3 of t.csv has 2 cells"),
+        ("t.csv", "input,target\na b,\n", "Row 2 of t.csv has an empty target"),
+        ("t.csv", "input,target\na b,NaN\n", "Row 2 of t.csv has a target"),
+        ("t.csv", "input;target\na b c;0,5\n", "Row 2 of t.csv has the target '0,5'"),
+        ("t.csv", "input,target,weight\na b,1,-1\n", "Row 2 of t.csv has the weight '-1'"),
+        ("t.csv", "input,target,weight\na b,1,1e999999999\n", "Row 2 of t.csv has the weight"),
+        ("t.csv", "input,target,weight\na b,1,0\n", "no row with a weight above 0"),
+        ("t.csv", "input,target\n0110,0\n", "--split characters"),
+        ("t.csv", "a b,1\n", "no header"),
+        ("t.jsonl", '{"input": [1], "target": 1}\n\n{"input": [1', "Row 3 of t.jsonl is not JSON"),
+        ("t.jsonl", '{"input": [1], "target": 1}\n{"input": [2]}', "Row 2 of t.jsonl has no target"),
+        ("t.jsonl", '{"x": [1], "y": 1, "weight": 2}\n{"x": [2], "y": 1}', "give all rows one"),
+    ],
+)
+def test_a_bad_table_names_its_row(cli, name, content, message):
+    Path(name).write_text(content)
+    outcome = cli(f"limits {name}")
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+def test_characters_as_tokens(cli):
+    Path("t.csv").write_text("input,target,note\n00,00,a\n01,10,b\n10,01,c\n11,11,d\n")
+    document = cli("limits t.csv --split characters --json").json
+    assert document["position_accuracy"] == ["1/2", "1"]
+    assert "not used: note" in document["warnings"][0]
+
+
+def test_noise_is_reported_and_not_blamed_on_the_mask():
+    rows = [("a a", "0", 3), ("a a", "1", 1), ("a b", "0", 6), ("a b", "1", 2)]
+    report = ll.limits(rows, readout="first")
+    assert "treated as noisy: the input [a a]" in report.warnings[0]
+    assert (report.data["obstructed"], report.data["mean_accuracy"]) == (False, Fraction(3, 4))
+    report = ll.limits([*rows, ("a b", "1", 8)], readout="first")
+    assert report.data["witness"]["inputs"] == [["a", "a"], ["a", "b"]]
+    assert report.data["mean_accuracy"] == Fraction(11, 20)
+    assert report.data["noise_ceilings"]["mean_accuracy"] == Fraction(13, 20)
+
+
+def test_a_row_of_weight_zero_is_no_witness():
+    assert ll.limits([("a a", "0", 1), ("a b", "1", 0)], readout="first").data["obstructed"] is False
+
+
+def test_weights_past_float_precision_stay_exact():
+    big = 2**60
+    data = ll.limits([("a a", "0", big), ("a b", "1", big + 1)], readout="first").data
+    assert data["mean_accuracy"] == Fraction(big + 1, 2 * big + 1)
+
+
+def test_an_unwritable_fraction_is_left_out_and_not_rounded():
+    rows = [([cell, k], k, 10**30 + cell * k) for cell in range(300) for k in (0, 1)]
+    report = ll.limits(rows, readout="first")
+    assert report.data["position_mse"] is None
+    assert "thousands of digits" in report.warnings[0]
+
+
+def test_float_targets_are_read_as_written_and_rounding_is_flagged():
+    assert ll.limits(lambda x: 0.1 * x[1], n=2, v=2, readout="first").data["mean_mse"] == Fraction(1, 400)
+    report = ll.limits(lambda x: 0.1 + 0.2 if x[1] else 0.3, n=2, v=2, readout="first")
+    assert "rounding error" in report.warnings[0]
+
+
+def test_a_function_agrees_with_the_built_in_task():
+    ours, built_in = ll.limits(lambda x: sorted(x), n=4, v=3).data, ll.limits("sort", n=4, v=3).data
+    assert ours == built_in
+
+
+def test_names_as_targets_have_no_squared_error():
+    data = ll.limits(lambda x: x[::-1], n=3, vocab="a,b").data
+    assert (data["sequence_accuracy"], data["position_mse"]) == (Fraction(1, 2), None)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: 1 // (sum(x) - 6), r"raised ZeroDivisionError .* on the input \[2, 2, 2\]"),
+        (lambda x, rng=random.Random(0): rng.random(), r"not deterministic: on the input \["),  # noqa: B008
+        (lambda x, calls=itertools.count(): next(calls) > 30, "not deterministic"),  # noqa: B008
+        (lambda x: list(set(x)), r"targets on the input \["),
+        (lambda x: float("nan"), r"returned nan on the input \[0, 0, 0\]"),
+        (lambda x: None, "returned None"),
+        (lambda x: [], "no target"),
+        (lambda x: 1 if x[0] else "1", "both as a number and as text"),
+        (lambda x, y: 0, "must take a list of tokens"),
+    ],
+)
+def test_a_bad_function_names_the_input(function, message):
+    with pytest.raises(ll.LemmaLensError, match=message):
+        ll.limits(function, n=3, v=3)
+
+
+def test_a_search_that_misses_says_unknown():
+    needle = [int(bit) for bit in f"{0x9E3779B97F4A7C15:b}"]
+    report = ll.limits(lambda x: x == needle, n=64, v=2, readout="first", tries=20, least="scratch")
+    assert (report.data["status"], report.data["obstructed"], report.data["mean_accuracy"]) == ("unknown", None, None)
+    assert {claim.verdict for claim in report.claims} == {"inconclusive"}
+    assert "Enumeration was not begun" in report.sections[0].text
+
+
+def test_a_large_function_gets_a_witness_or_the_structural_test():
+    assert ll.limits(lambda x: x[::-1], n=200, v=2).data["status"] == "impossible"
+    report = ll.limits(lambda x: x[::-1], n=200, v=2, mask="full")
+    assert (report.data["method"], report.claim("obstruction").verdict) == ("structural test", "proved")
+
+
+@dataclass(frozen=True)
+class WeightedSwap(Copy):
+    """Keeps its parent's name, but must not get its parent's formulas."""
+
+    def targets_of(self, digits):
+        return digits[:, ::-1]
+
+    def enumerate(self):
+        batch = super().enumerate()
+        return ll.Batch(batch.inputs, batch.targets, {"weight": np.array([0.1, 0.2, 0.3, 0.4], dtype=np.float32)})
+
+
+def test_a_task_of_the_users_with_weights():
+    report = ll.limits(WeightedSwap(n=2))
+    assert report.data["position_accuracy"] == [Fraction(3, 5), 1]
+    assert "on trust" in report.claim("obstruction").statement
+    assert report.claim("ceilings").verdict == "verified"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("copy n=3 --readout 0,1,3", "Target 2 is read out at position 3, outside the sequence"),
+        ("copy n=3 --readout 0,1", "2 read-out positions for 3 targets"),
+        ("copy n=3 --mask encoder-decoder --scratch 1", "outside the decoder"),
+        ("copy --mask causal,full --depth 3", "2 masks for depth 3"),
+        ("copy --mask casual", "Did you mean 'causal'"),
+        ("copy --depth -1", "depth must be"),
+        ("copy --cross aligned", "encoder-decoder"),
+        ("copy --least width", "scratch, depth, window"),
+        ("copy depth=3", "--depth"),
+        ("copy scratch=1 --scratch 2", "given twice"),
+        ("copy n=50000", "30,000"),
+        ("revers", "Did you mean 'reverse'"),
+        ("markov-stream", "no finite list"),
+        ("missing.csv", "Cannot read missing.csv"),
+    ],
+)
+def test_bad_options(cli, words, message):
+    outcome = cli(f"limits {words}")
+    assert outcome.status == 2
+    assert message in outcome.err
+
+
+def test_an_additive_mask_is_refused_and_a_matrix_read():
+    with pytest.raises(ll.LemmaLensError, match="must be square, with 1"):
+        ll.limits("reverse", n=2, mask=[[0, -np.inf], [0, 0]])
+    assert ll.limits("reverse", n=3, mask=np.eye(3)[::-1]).data["obstructed"] is False
+
+
+def test_the_recorded_command_gives_the_same_report(cli):
+    report = ll.limits("rotate_left", n=5, v=3, mask="window:2,causal", least=["scratch"], seed=3)
+    again = cli(report.command.removeprefix("lemmalens"), "--json").json
+    assert again["least_scratch"] == report.data["least_scratch"] == 1
+    assert again["sequence_accuracy"] == str(report.data["sequence_accuracy"])
