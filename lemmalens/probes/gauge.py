@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.probes.causes.experiments import Experiment
-from lemmalens.probes.causes.heads import Head, attention_layers, checked_heads, require_one_stack
+from lemmalens.probes.causes.heads import Head, attention_layers, checked_heads, require_summed_stream
 from lemmalens.probes.ridge import Moments, with_constant
 from lemmalens.probes.weights import head_weights
 
@@ -46,7 +46,7 @@ def compare_weights(
     If their layouts differ, `where` and `construction_where` [batch, pos] mark the positions that correspond.
     """
     for each in (model, construction):
-        require_one_stack(each.model, "Comparing weights")
+        require_summed_stream(each.model, "Comparing weights")
     ((layer, index),) = checked_heads(construction.model, [head])
     ours = model.real.cpu() if where is None else torch.as_tensor(where).bool()
     theirs = construction.real.cpu() if construction_where is None else torch.as_tensor(construction_where).bool()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError, require_range
 from lemmalens.probes.causes.experiments import Experiment
-from lemmalens.probes.causes.heads import attention_layers, require_one_stack
+from lemmalens.probes.causes.heads import attention_layers, require_one_stack, stream_width
 from lemmalens.probes.labels import Labels
 from lemmalens.probes.ridge import Moments, fit_ridge, with_constant
 
@@ -81,7 +81,7 @@ def residual_sites(model: Any) -> list[str]:
         if len(layers) < 10 and {f"blocks.{layer}.hook_mlp_out", f"blocks.{layer}.hook_resid_mid"} <= hooks.keys():
             sites.append(f"blocks.{layer}.hook_resid_mid")
         sites.append(f"blocks.{layer}.hook_resid_post")
-    count = min(len(sites), max(2, _MOMENT_BYTES // (16 * model.cfg.d_model**2)))
+    count = min(len(sites), max(2, _MOMENT_BYTES // (16 * stream_width(model) ** 2)))
     return [sites[round(index)] for index in np.linspace(0, len(sites) - 1, count)]
 
 
@@ -107,7 +107,7 @@ def _read(experiment: Experiment, sites: list[str], label_sets: list[Labels]) ->
     quantities = [(labels, name) for labels in label_sets for name in labels.names]
     ends = np.cumsum([labels.width(name) for labels, name in quantities]).tolist()
     groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    fits = [fit_ridge(*pair, groups) for pair in zip(*moments, strict=True)]
+    fits = [fit_ridge(fitted, tuned, groups) for fitted, tuned in zip(*moments, strict=True)]
     mean = moments[0][0].xy[-1] / moments[0][0].xx[-1, -1]
 
     errors: list[list[np.ndarray]] = [[] for _ in quantities]
@@ -143,7 +143,9 @@ def _untrained(model: Any, seed: int) -> Iterator[None]:
             elif weight.ndim == 1:
                 weight.data = torch.ones_like(weight)
             else:
-                weight.data = (torch.randn(weight.shape, generator=generator) * 0.8 / model.cfg.d_model**0.5).to(weight)
+                weight.data = (torch.randn(weight.shape, generator=generator) * 0.8 / stream_width(model) ** 0.5).to(
+                    weight
+                )
         yield
     finally:
         for (_, weight), data in zip(named, trained, strict=True):

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError, require_choice
-from lemmalens.probes.causes.heads import Head, all_heads, checked_heads, head_name, require_one_stack
+from lemmalens.probes.causes.heads import Head, all_heads, checked_heads, head_name, require_summed_stream
 from lemmalens.probes.norms import read_norm
 
 BASES = ("tokens", "positions")
@@ -33,7 +33,7 @@ class HeadWeights:
 
 @torch.no_grad()
 def head_weights(model: Any, head: Any) -> HeadWeights:
-    require_one_stack(model, "Reading weights")
+    require_summed_stream(model, "Reading weights")
     ((layer, index),) = checked_heads(model, [head])
     block = model.blocks[layer]
     norm, attn = read_norm(model, getattr(block, "ln1", None)), block.attn

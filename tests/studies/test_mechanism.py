@@ -10,7 +10,7 @@ import torch
 import lemmalens as ll
 from lemmalens.core.documents import to_json
 from lemmalens.core.intervals import Interval
-from lemmalens.models.presets import gpt2_for
+from lemmalens.models.presets import ModelChoice, gpt2_for
 from lemmalens.models.training import Recipe, train
 from lemmalens.probes.causes import Circuit
 from lemmalens.probes.representations import Reading, Representations
@@ -100,6 +100,14 @@ def test_a_bare_task_of_numbers_is_told_what_does_not_apply():
     claims, _, found = probed(model, task)
     assert list(claims) == ["circuit"] and claims["circuit"].holds and claims["circuit"].evidence["heads"] == ["0.1"]
     assert [section.title for section in found if "not apply" in section.text] == ["Named heads", "Representations"]
+
+
+def test_a_disentangled_model_is_ablated_and_probed_but_has_no_circuits_to_read():
+    model = ModelChoice("disentangled").for_task(TASK, 0)
+    train(model, TASK, Recipe(steps=20, learning_rate=0.03))
+    _, data, found = probed(model, prompts=16)
+    assert [section.title for section in found if "not apply" in section.text] == ["Weights"]
+    assert data["ablation"]["rise_in_loss"].any() and "previous_state" in data["representations"]
 
 
 def around(value, half=0.01):

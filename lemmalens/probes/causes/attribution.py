@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.probes.causes.experiments import Experiment
-from lemmalens.probes.causes.heads import all_heads, attention_layers, head_name, require_one_stack
+from lemmalens.probes.causes.heads import all_heads, attention_layers, head_name, require_summed_stream
 from lemmalens.probes.norms import read_norm
 
 MAX_ENTRIES = 2**26
@@ -33,7 +33,7 @@ def attribute_outputs(experiment: Experiment) -> Attribution:
     No part is a remainder: the sum is checked against the model's own outputs, and a mismatch is an error.
     """
     model, outputs = experiment.model, experiment.metric.outputs
-    require_one_stack(model, "Direct attribution")
+    require_summed_stream(model, "Direct attribution")
     unembed, output_bias = model.W_U, model.b_U
     if outputs is not None:
         unembed, output_bias = unembed[:, list(outputs)], output_bias[list(outputs)]
@@ -44,7 +44,7 @@ def attribute_outputs(experiment: Experiment) -> Attribution:
     chunks, totals = [], []
     for rows in experiment.chunks(copies=4):
         writes, total = _writes(experiment[rows])
-        scale = norm.scale(sum(writes.values()))
+        scale = norm.scale(torch.stack(list(writes.values())).sum(0))
         parts = {name: norm.linear(write) / scale @ unembed for name, write in writes.items()}
         parts["output bias"] = (norm.bias @ unembed + output_bias).expand_as(total)
         chunks.append(torch.stack(list(parts.values())).cpu())

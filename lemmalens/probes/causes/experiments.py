@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lemmalens.core.errors import LemmaLensError, unknown_name
 from lemmalens.models.transformer import Transformer
-from lemmalens.probes.causes.heads import attention_layers
+from lemmalens.probes.causes.heads import attention_layers, stream_width
 from lemmalens.probes.causes.metrics import Metric, task_loss
 from lemmalens.probes.subject import Hooks, Subject
 from lemmalens.probes.vocabulary import output_count
@@ -54,8 +54,7 @@ class Experiment:
 
     def chunks(self, copies: int = 1) -> Iterator[slice]:
         """The rows of each forward pass, for a caller that keeps `copies` times the usual activations."""
-        cfg = self.model.cfg
-        width = max(4 * cfg.d_model, cfg.n_heads * self.length)
+        width = max(4 * stream_width(self.model), self.model.cfg.n_heads * self.length)
         if not isinstance(self.model, Transformer) or self.metric.outputs is None:
             width = max(width, (output_count(self.model) or 1) // 8)
         size = max(1, CHUNK_ENTRIES // (self.length * width * copies))

@@ -8,6 +8,7 @@ from jaxtyping import Bool
 
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.core.masks import Mask
+from lemmalens.models.disentangled import Disentangled
 from lemmalens.models.transformer import Transformer
 
 Head = tuple[int, int]
@@ -32,6 +33,16 @@ def require_one_stack(model: Any, probe: str) -> None:
         raise LemmaLensError(f"{probe} needs one stack of layers, and this model is an encoder-decoder.")
 
 
+def require_summed_stream(model: Any, probe: str) -> None:
+    require_one_stack(model, probe)
+    if isinstance(model, Disentangled):
+        raise LemmaLensError(f"{probe} needs layers that add to the residual stream, and this model's append to it.")
+
+
+def stream_width(model: Any) -> int:
+    return model.cfg.width(model.cfg.n_layers) if isinstance(model, Disentangled) else model.cfg.d_model
+
+
 def all_heads(model: Any) -> list[Head]:
     return [(layer, head) for layer in range(len(attention_layers(model))) for head in range(model.cfg.n_heads)]
 
@@ -51,5 +62,7 @@ def head_name(head: Head) -> str:
 
 def visible_keys(model: Any, layer: int, length: int) -> Bool[np.ndarray, "query key"]:
     """Models that come through the bridge are decoders."""
-    mask = model.blocks[layer].mask if isinstance(model, Transformer) else Mask("causal")
+    mask = (
+        model.blocks[layer].mask if isinstance(model, Transformer) else Mask.parse(getattr(model.cfg, "mask", "causal"))
+    )
     return mask.allowed(length)

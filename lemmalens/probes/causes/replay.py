@@ -44,7 +44,7 @@ def replay_each_head(experiment: Experiment, outputs: Sequence[Tensor]) -> Float
 
 def _first_position(experiment: Experiment, changes: Sequence[Tensor]) -> int:
     """No patch alters a position before this one, and the metric reads none."""
-    changed = torch.stack(changes).movedim(2, 0).flatten(1).any(1).nonzero().flatten().tolist()
+    changed = torch.stack(list(changes)).movedim(2, 0).flatten(1).any(1).nonzero().flatten().tolist()
     start = min([*changed, *experiment.metric.positions])
     looks_ahead = any(block.mask.allowed(experiment.length)[:start, start:].any() for block in experiment.model.blocks)
     return 0 if looks_ahead else start
@@ -60,8 +60,8 @@ def _final_states(
         wanted = list(experiment.metric.positions if layer == len(blocks) - 1 else range(start, experiment.length))
         streams = []
         if resid is not None:
-            earlier = [kept[f"{prefix}attn.hook_{name}"][:, :start] for name in "kv"]
-            streams.append(_attend(block, resid, *earlier, wanted=wanted))
+            keys, values = (kept[f"{prefix}attn.hook_{name}"][:, :start] for name in "kv")
+            streams.append(_attend(block, resid, keys, values, wanted))
         if joining := [head for at, head in heads if at == layer]:
             change, out = changes[layer][:, wanted][:, :, joining], block.attn.W_O[joining]
             written = einsum(change, out, "batch pos head d_head, head d_head d_model -> head batch pos d_model")

@@ -60,7 +60,7 @@ def _distractor_strength(experiment: causes.Experiment, true: list[tuple[int, in
     """The length of what the weakest distractor writes, over the true heads' mean."""
     blocks = experiment.model.blocks
     kept = experiment.record([f"blocks.{layer}.attn.hook_z" for layer in range(len(blocks))])
-    lengths = {}
+    lengths: dict[tuple[int, int], float] = {}
     for layer, z in enumerate(kept.values()):
         written = einsum(z[experiment.real], blocks[layer].attn.W_O, "row head d, head d d_model -> row head d_model")
         lengths |= {(layer, head): x for head, x in enumerate(written.square().sum(-1).mean(0).sqrt().tolist())}
