@@ -51,8 +51,9 @@ def verify(run: str | Path) -> Verification:
     if not isinstance(claims, list) or not all(isinstance(claim, dict) for claim in claims):
         raise LemmaLensError(f"{path} holds no list of claims, so it is no report; restore it or make it again.")
     # A report.json sent on its own carries its certificates inside; in a run folder the files must be there too.
-    in_run = path.name == _REPORT and any((path.parent / name).exists() for name in (MANIFEST, _CERTIFICATES))
-    folder = path / _CERTIFICATES if path.is_dir() else path.parent / _CERTIFICATES if in_run else None
+    report = path / _REPORT if path.is_dir() else path
+    in_run = any(report.with_name(name).exists() for name in (MANIFEST, _CERTIFICATES, "report.html"))
+    folder = report.with_name(_CERTIFICATES) if in_run and report.name == _REPORT else None
     results = [_check(claim, document, folder) for claim in claims]
     strays = {file.stem for file in folder.glob("*.json")} - {result.id for result in results} if folder else ()
     fault = "The report has no claim for this certificate file."

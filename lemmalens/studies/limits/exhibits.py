@@ -3,7 +3,7 @@
 import numpy as np
 
 from lemmalens.constructions.limits import Limit
-from lemmalens.reports.exhibits import Exhibit, Heatmaps, Lines, Panel, Series, Table
+from lemmalens.reports.exhibits import Exhibit, Heatmaps, Lines, Panel, Role, Series, Table
 from lemmalens.studies.limits.claims import show, show_positions
 from lemmalens.studies.limits.holding import Holding
 
@@ -73,12 +73,12 @@ def ceiling_table(limit: Limit) -> Table:
     return Table("Ceilings by target", "A lookup table on what the target sees attains each figure.", columns, rows)
 
 
-def state_map(holding: Holding) -> list[Exhibit]:
+def state_map(holding: Holding, role: Role = "trained") -> list[Exhibit]:
     if holding.witness_states is None:
         return []
     one, other = holding.witness_states
     # If there are too many dimensions to draw, those that differ most are the ones to see.
     shown = np.sort(np.lexsort((-np.abs(one), -np.abs(one - other)))[:_MOST_CELLS])
     values, rows = np.stack([one, other, one - other])[:, shown], ["first input", "second input", "difference"]
-    panel = Panel("Last state at the read-out", values, rows, list(map(str, shown)), "", "Dimension")
+    panel = Panel("Last state at the read-out", values, rows, list(map(str, shown)), "", "Dimension", role)
     return [Heatmaps("The model on the witness", "The bottom row is zero unless the model leaks.", [panel])]
