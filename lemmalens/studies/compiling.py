@@ -145,14 +145,13 @@ def _activity(model: CompiledModel, row: Row) -> list[Exhibit]:
     for title, module, queries, keys in kinds:
         labels = model.head_labels(module)
         if any(map(any, labels)):
-            patterns = torch.zeros(len(labels), model.cfg.n_heads, len(tokens), len(tokens))
-            patterns[..., queries, keys] = torch.cat(
-                [cache[f"{module.format(i)}.hook_pattern"] for i in range(len(labels))]
-            )
+            patterns = torch.cat([cache[f"{module.format(i)}.hook_pattern"] for i in range(len(labels))])
             caption = (
                 "A head that selects nothing rests on BOS; a count always includes it. Unlabelled heads are unused."
             )
-            prompt = AttentionPrompt(" ".join(map(show, row[:12])), tokens, patterns.numpy())
+            prompt = AttentionPrompt(
+                " ".join(map(show, row[:12])), tokens[queries], patterns.numpy(), keys=tokens[keys]
+            )
             exhibits.append(AttentionView(title, caption, [prompt], head_labels=labels, role="construction"))
     return exhibits
 

@@ -62,7 +62,13 @@ def compile(
         memory_limit_mb=compiling.MEMORY_LIMIT_MB if memory_limit_mb is None else memory_limit_mb,
         seed=seed,
     )
-    options = {"vocab": vocab, "max-len": max_len, "architecture": architecture, "mask": mask, "scratch": scratch}
+    options: dict[str, object] = {
+        "vocab": vocab,
+        "max-len": max_len,
+        "architecture": architecture,
+        "mask": mask,
+        "scratch": scratch,
+    }
     options |= {"source-length": source_length, "attention": attention, "dtype": dtype, "samples": samples}
     options |= {"memory-limit-mb": memory_limit_mb, "input": example, "seed": seed}
     by_text = {str(token): token for token in model.vocab}

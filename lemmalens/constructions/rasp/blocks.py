@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import networkx as nx
 from tracr.compiler import craft_graph_to_model, nodes
@@ -17,7 +18,7 @@ from lemmalens.constructions.rasp.variables import Head, Inexact, Lowered, Varia
 # A numerical output is within this of the interpreter's; of its largest value, if that is below 1.
 TOLERANCE = 1e-4
 _SOFTEST_LEAK = 0.2
-Block = transformers.AttentionHead | transformers.MLP
+Block: TypeAlias = transformers.AttentionHead | transformers.MLP
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def build_blocks(
     lowered: Lowered, length: int, sides: Mapping[Variable, tuple[str, ...]], dtype: str | None, softest: bool
 ) -> Blocks:
     def attempt(dtype: str, leak: float) -> tuple[dict[Variable, Block], float]:
-        precision = Precision(dtype, leak, length, *lowered.variables[:2])
+        precision = Precision(dtype, leak, length, one=lowered.variables[0], bos=lowered.variables[1])
         blocks = {
             variable: head_block(variable, precision, len(sides.get(variable, ())) or 1)
             if isinstance(variable.op, Head)
@@ -85,7 +86,8 @@ def _output_error(lowered: Lowered, precision: Precision) -> float:
 
 def _allocate(lowered: Lowered, blocks: dict[Variable, Block]) -> dict[Variable, int]:
     """tracr's allocation. It walks every path, so each block is given only the edge from its deepest input."""
-    graph, depths = nx.DiGraph(), {}
+    graph = nx.DiGraph()
+    depths: dict[Variable, int] = {}
     graph.add_node(-1, **{nodes.ID: -1, nodes.EXPR: rasp.tokens})
     placed = [variable for variable in lowered.computed if variable.role != "answer"]
     for variable in placed:

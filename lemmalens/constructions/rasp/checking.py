@@ -76,6 +76,7 @@ def compare(
     ]
     undefined = len(inputs.rows) - len(defined)
     left_out = f" The program itself raises on {undefined:,} more, which have no answer." if undefined else ""
+    answerable = " that have one" if undefined else ""
     within = f", to within {tolerance:g}" if tolerance else ""
     evidence: dict[str, Any] = {"undefined": undefined, "tolerance": tolerance}
     counterexample, finding = None, f"It does on all {len(defined):,} inputs{within}.{left_out}"
@@ -90,7 +91,7 @@ def compare(
         finding = f"On {row} it {given} in place of {expected(row)}; {len(wrong):,} of {len(defined):,} inputs differ."
         evidence["wrong"] = len(wrong)
     if wrong or not inputs.drawn:
-        whole = f"{statement} on all {inputs.domain}{' that have one' if undefined else ''}."
+        whole = f"{statement} on all {inputs.domain}{answerable}."
         return Claim.from_check(
             id,
             whole,
@@ -105,7 +106,7 @@ def compare(
     share = next((share for share in _SHARES if interval.high < share), _SHARES[-1])
     return Claim.from_interval(
         id,
-        f"{statement} on all but under {share:.1%} of random {inputs.domain}.",
+        f"{statement} on all but under {share:.1%} of random {inputs.domain}{answerable}.",
         interval,
         below=share,
         seeds=[inputs.seed],

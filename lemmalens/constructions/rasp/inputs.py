@@ -45,7 +45,8 @@ def choose_inputs(setting: Setting, budget: int | None, seed: int, task: Task | 
     if task is not None:
         few = (task.input_count or most + 1) <= most
         ids = (task.enumerate() if few else task.sample(draws, rng)).inputs
-        rows = [[task.symbols[token] for token in row] for row in ids.tolist()]
+        symbols = task.symbols or ()
+        rows = [[symbols[token] for token in row] for row in ids.tolist()]
         return Inputs(rows, f"inputs of the task {task.name}", 0 if few else draws, seed, shrinkable=False)
     vocab, lengths = setting.vocab, range(setting.min_len, setting.max_len + 1)
     domain = f"inputs of {lengths[0]} to {lengths[-1]} tokens from a vocabulary of {len(vocab)}"

@@ -57,7 +57,7 @@ class Interpreter(rasp.DefaultRASPEvaluator):
         return self._answers[key]
 
     def _run(self, tokens: Row) -> Row:
-        averaged = set()
+        averaged: set[int] = set()
         for expr, kind in zip(self.expressions.ordered, self._kinds, strict=True):
             try:
                 if kind in (rasp.Aggregate, rasp.SelectorWidth):

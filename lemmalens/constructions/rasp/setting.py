@@ -1,7 +1,7 @@
 """What a program is compiled for, and how an input is laid out as rows of a tensor."""
 
 import numbers
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -166,7 +166,7 @@ def _require_whole(name: str, value: Any, low: int, high: int) -> None:
 def _checked_vocab(vocab: Any) -> list[Any]:
     if not isinstance(vocab, Iterable):
         raise LemmaLensError(f"vocab must be a collection of tokens, such as {{'a', 'b'}}, but is {vocab!r}.")
-    if hasattr(vocab, "__len__"):
+    if isinstance(vocab, Sized):
         require_range("The size of the vocabulary", len(vocab), 1, MAX_VOCAB)
     listed = [word.item() if isinstance(word, np.generic) else word for word in vocab]
     words = distinct(in_order(listed) if isinstance(vocab, set | frozenset) else listed)

@@ -68,7 +68,7 @@ class _Layer:
             self.mlp = _Linear(mlp["W_in"], mlp["b_in"], whole=True), _Linear(mlp["W_out"], mlp["b_out"])
 
     def apply(self, stream: Stream, shape: torch.Size) -> None:
-        mixed = [(out, self._attend(*(part(stream) for part in parts), shape)) for parts, out in self.heads]
+        mixed = [(out, self._attend([part(stream) for part in parts], shape)) for parts, out in self.heads]
         for out, z in mixed:
             out.add_to(stream, z)
         if self.b_O is not None:
@@ -76,8 +76,8 @@ class _Layer:
         if self.mlp:
             self.mlp[1].add_to(stream, self.mlp[0](stream).relu_())
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, shape: torch.Size) -> Float[Tensor, "d_head token"]:
-        q, k, v = (x.view(len(x), *shape).transpose(0, 1) for x in (q, k, v))
+    def _attend(self, projected: list[Tensor], shape: torch.Size) -> Float[Tensor, "d_head token"]:
+        q, k, v = (x.view(len(x), *shape).transpose(0, 1) for x in projected)
         scores = torch.bmm(k.mT, q)
         if self.hidden is not None:
             scores.masked_fill_(self.hidden, -torch.inf)

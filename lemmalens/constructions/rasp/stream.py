@@ -99,8 +99,8 @@ class Stream:
         if not variable.numerical:
             return variable
         if (variable,) not in self._derived:
-            details = {"name": f"{variable.name}:one-hot", "role": "one-hot"}
-            self._derived[variable,] = self.apply(variable.expr, lambda x: x, [variable], **details)
+            name = f"{variable.name}:one-hot"
+            self._derived[variable,] = self.apply(variable.expr, lambda x: x, [variable], name=name, role="one-hot")
         return self._derived[variable,]
 
     def joint(self, expr: rasp.RASPExpr, variables: tuple[Variable, ...]) -> Variable:

@@ -49,7 +49,7 @@ def ground_truth(expressions: Expressions, lowered: Lowered, blocks: Blocks, pla
         reads = {side: list({getattr(term, side).name: 0 for term in head.terms}) for side in ("queries", "keys")}
         return {**common, "head": place.start, **reads, "values": [head.values.name] if head.values else []}
 
-    variables = [
+    variables: list[dict[str, Any]] = [
         {
             "name": variable.name,
             "expression": describe(variable),

@@ -16,7 +16,7 @@ _SEQUENCES = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 def identity(value: Any) -> Hashable:
     """Equal only for values that no function can tell apart: True, 1 and 1.0 differ, as do 0.0 and -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (int, str, bool):
         return kind, value
     if isinstance(value, tuple | list):
