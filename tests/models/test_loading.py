@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,6 +104,26 @@ def test_hooked_transformer(tmp_path, shape, flags):
     with pytest.warns(UserWarning, match="does not record"):
         assert_equal(ll.load(path, **flags)(TOKENS), source(TOKENS))
     assert_equal(ll.load(source)(TOKENS), source(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("standard", {"activation": "gelu"}),
+        ("attention-only", {}),
+        ("no-norm", {"normalization": "none"}),
+        ("processed", {"normalization": "LNPre", "activation": "relu"}),
+        ("rotary", {}),
+        ("local", {"mask": "causal,window:3"}),
+    ],
+)
+def test_state_dicts_that_transformer_lens_3_9_wrote(name, flags):
+    """That version cannot be installed beside ours, so its random models and their logits are stored."""
+    folder = Path(__file__).parents[1] / "reference" / "hooked-transformer"
+    expected = load_file(folder / "logits.safetensors")
+    with pytest.warns(UserWarning, match="does not record"):
+        model = ll.load(folder / f"{name}.safetensors", **flags)
+    assert_equal(model(expected["tokens"]), expected[name])
 
 
 def test_a_hooked_transformer_s_stored_configuration_is_used_or_refused(tmp_path):

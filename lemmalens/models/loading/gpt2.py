@@ -125,7 +125,7 @@ class _Source:
             d_input=self.d_in if self.regression else None,
             d_vocab_out=self.d_out,
             output="numbers" if self.regression else "logits",
-            mask=settings.mask or "causal",
+            mask=settings.masks or "causal",
             act_fn=activation,
             eps=float(self.stored.get("layer_norm_epsilon", 1e-5)),
             attn_scale=tuple(scale * (layer + 1) for layer in range(self.layers)) if by_layer else scale,

@@ -29,8 +29,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "output_logits_soft_cap": (-1.0,),
 }
 _UNSEEN = (
-    "A bare HookedTransformer state dict does not record its attention direction, score scale or position code, so "
-    "that library's defaults were used where no flag was given: see --mask and --attention-scale."
+    "A bare HookedTransformer state dict does not record its attention direction, windows, score scale or position "
+    "code, so that library's defaults were used where no flag was given: see --mask and --attention-scale."
 )
 
 
@@ -71,7 +71,7 @@ def _config(tensors: Mapping[str, Tensor], stored: Mapping[str, Any], settings: 
     rotary = tensors.get("blocks.0.attn.rotary_sin")
     scale = settings.attention_scale or _stored_scale(stored, d_head)
     by_layer = stored.get("scale_attn_by_inverse_layer_idx", False)
-    mask = settings.mask or ("full" if stored.get("attention_dir") == "bidirectional" else None)
+    mask = settings.masks or ("full" if stored.get("attention_dir") == "bidirectional" else None)
     return TransformerConfig(
         n_layers=layers,
         d_model=d_model,
@@ -99,7 +99,7 @@ def _stored_scale(stored: Mapping[str, Any], d_head: int) -> float:
 
 
 def _mask(tensors: Mapping[str, Tensor], stored: Mapping[str, Any], layer: int) -> str:
-    """A local layer's window shows in its stored mask."""
+    """A local layer's window shows in its stored mask, which later versions leave empty."""
     if stored.get("use_local_attn") and stored["attn_types"][layer] == "local":
         return f"window:{stored['window_size']}"
     name = f"blocks.{layer}.attn.mask"

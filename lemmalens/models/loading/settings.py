@@ -37,10 +37,15 @@ class Settings:
             require_choice("activation", self.activation, ACTIVATIONS)
         if self.normalization is not None:
             require_choice("normalization", self.normalization, NORMALIZATIONS)
-        if self.mask is not None:
-            Mask.parse(self.mask)
+        for mask in () if self.mask is None else self.mask.split(","):
+            Mask.parse(mask)
         if self.attention_scale is not None:
             require_positive("--attention-scale", self.attention_scale)
+
+    @property
+    def masks(self) -> str | tuple[str, ...] | None:
+        """One mask, or from a list with commas one for each layer."""
+        return tuple(self.mask.split(",")) if self.mask and "," in self.mask else self.mask
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Settings":

@@ -120,11 +120,24 @@ def _sections(
             dataclasses.replace(section, claims=[claim for claim in section.claims if claim.id in _LOSS_CLAIMS])
             for section in sections
         ]
-    if causes and subject.task.answers is not None and subject.vocabulary.answers is None:
-        sections.append(Section("Causes", "Interventions need logits, and this model gives a probability."))
-    elif causes:
-        sections += mechanism.sections(subject, seed=seed, construction=construction, data=data)
-    return sections
+    if not causes:
+        return sections
+    if reason := _why_no_causes(subject, data):
+        return [*sections, Section("Causes", reason)]
+    return sections + mechanism.sections(subject, seed=seed, construction=construction, data=data)
+
+
+def _why_no_causes(subject: Subject, data: Mapping[str, Any]) -> str | None:
+    if subject.task.answers is not None and subject.vocabulary.answers is None:
+        return "Interventions need logits, and this model gives a probability."
+    # Random weights that happen to favour a recent symbol beat chance too, while staying close to uniform.
+    gaps = data["divergence"]
+    if len(gaps) > 2 and min(gaps, key=gaps.get) == "uniform":
+        return (
+            "The model is nearer to uniform guessing than to any predictor that reads the prompt. Untrained weights "
+            "can gain as much by luck, so no mechanism is claimed."
+        )
+    return None
 
 
 def _fewer(batch: Batch) -> Batch:
