@@ -81,15 +81,16 @@ class Architecture:
             scratch = _whole("scratch", scratch, 1_000_000)
         if generate and readout is not None:
             raise LemmaLensError("Generation reads each answer at the last position; leave the read-out out.")
-        common = (scratch, _readout(readout), bool(generate))
+        places = _readout(readout)
         if not (isinstance(mask, str) and mask.strip().replace("_", "-") == "encoder-decoder"):
             if any(option is not None for option in (encoder_mask, encoder_depth, cross)):
                 raise LemmaLensError("The encoder's mask, its depth and cross need the mask encoder-decoder.")
-            return cls(*_stack(mask, depth, "depth"), *common)
+            masks, depth = _stack(mask, depth, "depth")
+            return cls(masks, depth, scratch, places, bool(generate))
         require_choice("cross-attention", cross or "full", ("full", "aligned"))
         decoder = _stack("causal", depth, "depth")
         encoder = _stack("full" if encoder_mask is None else encoder_mask, encoder_depth, "encoder depth", decoder[1])
-        return cls(*decoder, *common, *encoder, cross or "full")
+        return cls(decoder[0], decoder[1], scratch, places, bool(generate), encoder[0], encoder[1], cross or "full")
 
     def __str__(self) -> str:
         return "encoder-decoder" if self.encoder_masks else ",".join(map(str, self.masks))

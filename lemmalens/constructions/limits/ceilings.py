@@ -36,7 +36,7 @@ class Ceilings:
         """Whatever else is known, a sequence is wrong if one target is, and only if one is."""
         accuracy = tuple(target.accuracy for target in targets)
         low, high = sequence or (Fraction(0), Fraction(1))
-        bounds = (max(low, 1 - sum(1 - value for value in accuracy)), min(high, *accuracy))
+        bounds = (max(low, Fraction(1) - sum(1 - value for value in accuracy)), min(high, *accuracy))
         errors = tuple(target.mse for target in targets if target.mse is not None)
         exact = len(errors) == len(targets) and all(map(_is_writable, (*errors, _mean(errors))))
         return cls(accuracy, errors if exact else None, tuple(target.cross_entropy for target in targets), bounds)

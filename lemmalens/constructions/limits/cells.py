@@ -115,7 +115,7 @@ class Conflicts:
             return None
         if not self:
             return Fraction(0)
-        exact = list(map(Fraction, rows.answers))
+        exact = [Fraction(answer) for answer in rows.answers]
         scale = math.lcm(*{value.denominator for value in exact})
         if scale.bit_length() > MAX_BITS:
             return None

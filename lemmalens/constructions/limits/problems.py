@@ -127,7 +127,9 @@ class TaskProblem(Problem):
         weights = [_weight(value, row) for row, value in enumerate(batch.hidden["weight"])]
         if len(weights) != len(batch) or not any(weights):
             raise LemmaLensError(f"The task {self.task.name} needs one weight for each input, not all of them 0.")
-        return self.rows_of(batch[np.flatnonzero(weights)], whole_weights([weight for weight in weights if weight]))
+        return self.rows_of(
+            batch[np.flatnonzero(np.array(weights))], whole_weights([weight for weight in weights if weight])
+        )
 
     def sample(self, count: int, rng: np.random.Generator) -> Rows:
         return self.rows_of(self._ask("sample", count, rng))

@@ -162,9 +162,8 @@ def _table(label: str, records: Iterable[Record], split: str | None) -> TablePro
     ignored = sorted({str(name) for layout in layouts.values() for name in layout[None]} - {""})
     notes = [f"These columns of {label} were not used: {', '.join(ignored)}."] * bool(ignored)
     notes += [f"{len(weights) - len(kept)} rows of {label} have weight 0 and were left out."] * (0 in weights)
-    return TableProblem(
-        label, rows_from_lists(*([part[row] for row in kept] for part in (inputs, targets, weights))), tuple(notes)
-    )
+    rows_kept = rows_from_lists([inputs[i] for i in kept], [targets[i] for i in kept], [weights[i] for i in kept])
+    return TableProblem(label, rows_kept, tuple(notes))
 
 
 def _items(place: str, record: Mapping[str, Any], names: list[Any], split: str | None, inputs: int = 0) -> list[Any]:

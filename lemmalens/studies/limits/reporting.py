@@ -6,7 +6,7 @@ from typing import Any
 from lemmalens.certificates.flow import describe
 from lemmalens.constructions.limits import Architecture, Least, Limit
 from lemmalens.constructions.limits.problems import MAX_TOKENS
-from lemmalens.constructions.limits.rows import Answer
+from lemmalens.reports.exhibits import Exhibit, Role
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.limits import claims, exhibits
 from lemmalens.studies.limits.holding import Holding
@@ -19,8 +19,10 @@ _STATUS = {
 }
 
 
-def limit_report(limit: Limit, least: list[Least], holding: Holding | None, own: Architecture | None) -> Report:
-    """`own` is the architecture of the model that was held."""
+def limit_report(
+    limit: Limit, least: list[Least], holding: Holding | None, own: Architecture | None, role: Role = "trained"
+) -> Report:
+    """`own` is the architecture of the model that was held, and `role` its colour."""
     problem, plan = limit.problem, limit.layout.describe()
     status = "solved" if holding and own and is_solution(holding, own) else limit.status
     shown = [exhibits.witness_table(limit)] if limit.witness else []
@@ -29,12 +31,14 @@ def limit_report(limit: Limit, least: list[Least], holding: Holding | None, own:
         Section("Information flow", text, [claims.obstruction_claim(limit)], [*shown, exhibits.reach_map(limit)])
     ]
     if about_ceilings := claims.ceiling_claims(limit):
-        charts = [exhibits.ceiling_chart(limit, holding), exhibits.ceiling_table(limit)] if limit.ceilings else []
-        sections.append(Section("Ceilings", "", about_ceilings, list(charts)))
+        charts: list[Exhibit] = (
+            [exhibits.ceiling_chart(limit, holding), exhibits.ceiling_table(limit)] if limit.ceilings else []
+        )
+        sections.append(Section("Ceilings", "", about_ceilings, charts))
     for found in least:
         sections.append(Section(f"The least {found.setting}", "", claims.least_claims(found, f"least-{found.setting}")))
     if holding:
-        sections.append(Section("The model", "", claims.holding_claims(holding), exhibits.state_map(holding)))
+        sections.append(Section("The model", "", claims.holding_claims(holding), exhibits.state_map(holding, role)))
     data: dict[str, Any] = limit.data() | {"status": status}
     data |= {f"least_{found.setting}": found.value for found in least}
     data |= {"least": [found.data() for found in least], "model": holding and holding.data()}
@@ -98,8 +102,8 @@ def _warnings(limit: Limit, holding: Holding | None, own: Architecture | None) -
     return found
 
 
-def _near_twins(answers: list[Answer]) -> tuple[Any, Any] | None:
-    numbers = sorted(answer for answer in answers if not isinstance(answer, str) and abs(answer) < 1e300)
+def _near_twins(answers: list[Any]) -> tuple[Any, Any] | None:
+    numbers: list[Any] = sorted(answer for answer in answers if not isinstance(answer, str) and abs(answer) < 1e300)
     for low, high in itertools.pairwise(numbers):
         if not (isinstance(low, int) and isinstance(high, int)) and high - low < 1e-6 * max(abs(low), abs(high), 1e-6):
             return low, high

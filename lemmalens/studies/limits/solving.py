@@ -26,7 +26,7 @@ def compile_solution(limit: Limit) -> Any:
     if isinstance(problem, ProgramProblem):
         program, vocab = problem.program, problem.vocab
     elif isinstance(problem, BuiltInProblem):
-        program, vocab = _program_for(problem.task, layout.readout, layout.scratch), problem.symbols[:-1]
+        program, vocab = _program_for(problem.task, layout.readout, layout.scratch), list(problem.symbols[:-1])
     else:
         raise LemmaLensError("There is no RASP program for this task; write one, or give a checkpoint with --model.")
     if plan.encoder_masks:

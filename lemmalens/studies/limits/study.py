@@ -64,7 +64,8 @@ def limits(
     limit = find_limit(problem, architecture, tries, seed)
     found = [find_least(problem, architecture, setting, tries, seed) for setting in settings]
     if model is not None:
-        report = limit_report(limit, found, hold(limit, respond_with(model, limit), seed), _architecture_of(model))
+        holding, own = hold(limit, respond_with(model, limit), seed), _architecture_of(model)
+        report = limit_report(limit, found, holding, own, "construction" if hasattr(model, "setting") else "trained")
     elif limit.obstructed is False and (isinstance(problem, ProgramProblem) if solve is None else solve):
         report = _solved_report(limit, found, any_depth=depth is None and len(architecture.masks) == 1)
     else:
