@@ -59,7 +59,7 @@ def cubic_section(tasks: Sequence[AR], seed: int) -> Section:
         "forecast goes. Linear self-attention (LSA) sees the runs only through their Gram matrix G."
     )
     formula = Formula(r"\hat y = b^\top G A z, \qquad G = \frac{1}{n-p}\sum_i h_i h_i^\top", "One layer's forecast.")
-    return Section("One layer is linear in cubic features", text, [claims.cubic_features(np.array(errors))], [formula])
+    return Section("One layer as a rule on cubic features", text, [claims.cubic_features(np.array(errors))], [formula])
 
 
 def gap_section(tasks: Sequence[AR], curves: Sequence[list[dict[str, Any]]]) -> Section:
@@ -86,7 +86,7 @@ def gap_section(tasks: Sequence[AR], curves: Sequence[list[dict[str, Any]]]) -> 
     exhibits = [
         Lines(
             f"Exact gaps, {label(tasks[0])}",
-            "All fall as 1/n. The familiar gradient step stays several times above the bound; the residual solution meets it.",
+            "A slope of -1 is the 1/n rate. Compare how near the two hand-written layers come to the bound.",
             lines,
             "prompt length n",
             "gap",
@@ -102,7 +102,7 @@ def gap_section(tasks: Sequence[AR], curves: Sequence[list[dict[str, Any]]]) -> 
             log_x=True,
         ),
     ]
-    return Section("The gap is positive and falls as 1/n", text, [*found, claims.one_over_n(rows)], exhibits)
+    return Section("The one-layer gap by prompt length", text, [*found, claims.one_over_n(rows)], exhibits)
 
 
 def construction_section(
@@ -143,8 +143,8 @@ def scope_section(task: AR, data: dict[str, Any]) -> Section:
     bounds = [lifted_bound(exact_moments(task.mixture, task.n, window), task.n, window).gap for window in windows]
     data["lifted_gap_by_window"] = dict(zip(windows, bounds, strict=True))
     text = (
-        "With one process for all prompts, the LSA holds the coefficients in its weights and learns nothing in context. "
-        "When prompts differ in their process, no fixed linear rule is right, and attention can win."
+        "With one process for all prompts, the LSA holds the coefficients in its weights and learns nothing in "
+        "context. When prompts differ in their process, no fixed linear rule is right, and attention can win."
     )
     table = Table(
         f"The lifted bound by window, {label(task)}, n = {task.n}",

@@ -29,7 +29,13 @@ def fit_lsa(parameters: dict, layers: int, seed: int, paths: int, evaluations: i
     """L-BFGS from random weights on this run's own paths. It sees noisy next values, never the true rule."""
     task = build(AR, parameters, "ar")
     model = lsa_for(task, layers, seed)
-    fit_lbfgs(model, GramData.sample(task, paths, np.random.default_rng([TRAINING, seed])), evaluations, 1e-8)
+    data = GramData.sample(task, paths, np.random.default_rng([TRAINING, seed]))
+    # Trained on standardised paths, so that the same starting weights suit any units.
+    spread = float(data.targets.std())
+    fit_lbfgs(model, GramData(data.gram / spread**2, data.query / spread, data.targets / spread), evaluations, 1e-8)
+    with torch.no_grad():
+        for block in model.blocks:
+            block.attn.Q /= spread**2
     return _weights(model)
 
 

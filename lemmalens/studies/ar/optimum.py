@@ -45,6 +45,7 @@ def optimum_report(task: AR, horizon: int = 12, depth: int = 3, starts: int = 20
         command=shlex.join(["lemmalens", "optimum", *task.words(), *map(str, options)]),
         configuration=task.parameters(),
         seeds=[seed],
+        headline=[claim.id for claim in found],
         data=data,
     )
 

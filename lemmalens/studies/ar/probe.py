@@ -1,6 +1,5 @@
 """The sections that `lemmalens probe` adds for the AR task."""
 
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -29,9 +28,7 @@ _STREAM = 0xA2
 
 
 def sections(subject: Subject, seed: int) -> list[Section]:
-    # A probe may hand over a task that wraps the AR one.
-    task = AR(**subject.task.parameters())
-    subject = replace(subject, task=task)
+    task = cast(AR, subject.task)
     rng = np.random.default_rng([_STREAM, seed])
     # Attention costs the square of the length, so long prompts get fewer.
     share = min(1.0, max(0.1, (100 / task.length) ** 2))
@@ -165,8 +162,8 @@ def _rollout_section(subject: Subject, count: int, rng: np.random.Generator, see
     share = Interval.of_share(int(lost.sum()), count)
     claim = Claim.from_interval(
         "ar-rollouts-stable",
-        f"Fed its own forecasts for {_HORIZON} steps, the model passes {EXPLOSION} standard deviations on fewer than 1% "
-        "of paths.",
+        f"Fed its own forecasts for {_HORIZON} steps, the model passes {EXPLOSION} standard deviations on fewer than "
+        "1% of paths.",
         share,
         below=0.01,
         seeds=[seed],

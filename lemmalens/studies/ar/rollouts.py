@@ -39,7 +39,7 @@ def rollout_section(
         "Each trained layer is fed its own forecasts. The Bayes forecast also decays to the mean, and its error also "
         "grows, so the test of a fault in the LSA is whether it drifts away from the Bayes forecast."
     )
-    return Section("Errors compound in rollouts", text, rollout_claims(tasks, results, seed), exhibits)
+    return Section("Do errors compound in rollouts?", text, rollout_claims(tasks, results, seed), exhibits)
 
 
 def rollout_claims(tasks: Sequence[AR], results: Sequence[Rollouts], seed: int) -> list[Claim]:
@@ -52,12 +52,15 @@ def rollout_claims(tasks: Sequence[AR], results: Sequence[Rollouts], seed: int) 
             decayed.append(np.abs(forecasts[:, -1]) < 0.1 * task.mixture.variance**0.5)
         apart = [np.abs(forecasts - found.bayes) for forecasts in found.fed_back.values()]
         statement = (
-            f"On most paths of {label(task)}, with either context, the fed-back LSA is further from the Bayes forecast at "
-            f"step {_DRIFT_STEP} than at step 1."
+            f"On most paths of {label(task)}, with both contexts, the fed-back LSA is further from the Bayes "
+            f"forecast at step {_DRIFT_STEP} than at step 1."
         )
         events = [distance[:, _DRIFT_STEP - 1] > distance[:, 0] for distance in apart]
         drifts.append(claims.on_most_paths(f"rollout-drift-{index + 1}", statement, events, seed))
-    scope, horizon = "On most paths of every process, with a growing or a sliding context,", results[0].truth.shape[1]
+    scope, horizon = (
+        "On most paths of every process, with both growing and sliding contexts,",
+        results[0].truth.shape[1],
+    )
     compound = f"{scope} feeding forecasts back gives a larger error over {horizon} steps than teacher forcing."
     decay = f"{scope} the forecast at step {horizon} is within a tenth of a standard deviation of the mean."
     return [

@@ -18,6 +18,11 @@ from lemmalens.studies.ar.trained import Experiments
 from lemmalens.studies.jobs import Runner
 from lemmalens.tasks.ar import AR
 
+_SCALE_WARNING = (
+    "The series' variance is far from 1, which the learning rates in the comparison with softmax attention assume. "
+    "Choose a sigma that brings it near 1; every exact gap just scales with the square of sigma."
+)
+
 
 def study_ar(
     task: AR | None = None,
@@ -58,8 +63,10 @@ def study_ar(
     words = [] if task is None else task.words()[1:]
     return Report(
         title="Attention against linear regression on AR series",
-        question="Can linear self-attention forecast an AR(p) series as well as linear regression, and by how much does it miss?",
+        question="Can linear self-attention forecast an AR(p) series as well as linear regression?",
         sections=sections,
+        headline=["gap-positive", "gap-one-over-n", "depth-never-passes"],
+        warnings=[] if 0.1 < at_n[0]["gamma0"] < 30 else [_SCALE_WARNING],
         command=shlex.join(["lemmalens", "study", "ar", *words, "--preset", preset, "--seed", str(seed)]),
         configuration={"tasks": [own.parameters() for own in tasks], "preset": preset, **asdict(sizes)},
         seeds=[seed],

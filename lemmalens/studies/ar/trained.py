@@ -11,7 +11,7 @@ from lemmalens.models.lsa import LinearAttention, lsa_for
 from lemmalens.models.lsa_fitting import GramData
 from lemmalens.probes.ar_coefficients import attention_by_lag
 from lemmalens.probes.subject import bind
-from lemmalens.reports.exhibits import Bars, Exhibit, Series, Table
+from lemmalens.reports.exhibits import Bars, Exhibit, Table
 from lemmalens.reports.report import Section
 from lemmalens.studies.ar import claims, jobs, probe, views
 from lemmalens.studies.ar.exact import label, stack_exhibit
@@ -54,11 +54,11 @@ class Experiments:
         implied = probe.coefficient_section(bind(self.layers[0], self.tasks[0]), 4000, rng, self.seed)
         weights = probe.weights_beside_optimum(probe.layer_weights(self.layers[0]), optima[0])
         text = (
-            f"Each run starts from random weights and takes L-BFGS steps on its own {self.sizes.training_paths:,} paths. "
-            f"The figures show the first run on {label(self.tasks[0])}."
+            f"Each run starts from random weights and takes L-BFGS steps on its own {self.sizes.training_paths:,} "
+            f"paths. The figures show the first run on {label(self.tasks[0])}."
         )
         claim = claims.near_best(runs, who=f"Each of these {len(runs)} trained layers at n = {self.tasks[0].n}")
-        return Section("Training finds the best layer", text, [claim], [table, weights, *implied.exhibits])
+        return Section("Does training find the best layer?", text, [claim], [table, weights, *implied.exhibits])
 
     def least_squares(self) -> Section:
         level, advantages, predicted = claims.joint_level(len(self.tasks)), [], []
@@ -76,8 +76,9 @@ class Experiments:
             for name, role in zip(gaps, ("trained", "baseline"), strict=True)
         ]
         text = (
-            "Linear regression, in the claims above, knows the true coefficients. Fitted on the prompt alone it has a gap "
-            "near p times the noise variance over n, against the LSA's 2v/n, so the LSA wins where the past explains little."
+            "Linear regression, in the claims above, knows the true coefficients. Fitted on the prompt alone it has "
+            "a gap near p times the noise variance over n, against the LSA's 2v/n, so the LSA wins where the past "
+            "explains little."
         )
         chart = Bars("Gaps on fresh paths", "Lower is better.", list(map(label, self.tasks)), bars, "gap")
         claim = claims.least_squares_rule(advantages, predicted, self.tasks[0].n, self.seed)
@@ -108,7 +109,7 @@ class Experiments:
         text = "The 1/n rate is for one layer. Later layers can cancel the first one's error in estimating the noise."
         found.append(claims.never_passes(joint, seeds))
         return Section(
-            "Depth helps, but never passes linear regression", text, found, [stack_exhibit(task, curve), table]
+            "What does depth add?", text, found, [stack_exhibit(task, curve), table]
         )
 
     def equal_budget(self) -> Section:
@@ -139,10 +140,10 @@ class Experiments:
         caption = f"Over {len(seeds)} seeds. No one-layer LSA can go below {self.exact[0]['lifted_gap']:.4g}."
         table = Table("Gaps on fresh paths", caption, ["model", "learning rate", "median", "least", "greatest"], rows)
         text = (
-            f"On {label(task)}, each model takes {sizes.budget_steps:,} Adam steps on the same batches of {jobs.BUDGET_BATCH} "
-            "fresh paths, at the learning rate that did best on validation paths. LSA hides the query from attention. A "
-            "model whose query can attend to itself, or that has a learned embedding as GPT-2 does, has a linear path "
-            "from the last values to the forecast, so the bound does not apply to it."
+            f"On {label(task)}, each model takes {sizes.budget_steps:,} Adam steps on the same batches of "
+            f"{jobs.BUDGET_BATCH} fresh paths, at the learning rate that did best on validation paths. The bound does "
+            "not apply to softmax. LSA hides the query from attention; a model whose query can attend to itself, or "
+            "that has a learned embedding as GPT-2 does, has a linear path from the last values to the forecast."
         )
         found = [claims.beats_lsa(k, jobs.KINDS[k], gaps[k], gaps["lsa"], seeds) for k in jobs.KINDS if k != "lsa"]
         return Section("Softmax attention at an equal budget", text, found, [table, *exhibits])

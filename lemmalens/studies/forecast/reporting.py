@@ -47,6 +47,7 @@ def build_report(series: TimeSeries, plan: Plan, found: Backtest, command: str) 
         configuration=asdict(plan),
         seeds=[plan.seed],
         data=data,
+        headline=[claim.id for name, claim in claims.items() if claim.holds or name in LEARNED],
         warnings=[*series.notes, *outside.values()],
     )
 

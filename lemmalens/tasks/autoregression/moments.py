@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.tasks.autoregression.mixture import Mixture
-from lemmalens.tasks.autoregression.process import Process
+from lemmalens.tasks.autoregression.process import Extended, Process
 from lemmalens.tasks.bilinear import phi
 
 MAX_WINDOW = 10
@@ -23,16 +23,16 @@ _MAX_WORK = 1e10  # multiplications, about a minute
 class Moments:
     """S = E[Z Z^T], r = E[Z x_(n+1)] and v = Var(Bayes forecast), in the order of `bilinear.features`."""
 
-    S: Float[np.ndarray, "feature feature"]
-    r: Float[np.ndarray, " feature"]
+    S: Extended[np.ndarray, "feature feature"]
+    r: Extended[np.ndarray, " feature"]
     v: np.longdouble
 
     def gap(self, b: Float[np.ndarray, " row"], A: Float[np.ndarray, "row window"]) -> float:
         """The exact gap of the forecast b^T G A z."""
-        theta = phi(b.astype(np.longdouble), A).ravel()
+        theta = phi(b, A).ravel().astype(np.longdouble)
         return float(theta @ self.S @ theta - 2 * theta @ self.r + self.v)
 
-    def rounding_error(self, theta: Float[np.ndarray, " feature"]) -> float:
+    def rounding_error(self, theta: Extended[np.ndarray, " feature"]) -> float:
         """An estimate of the rounding error in the gap of the forecast theta . Z."""
         size = np.abs(theta) @ np.sqrt(np.diag(self.S))
         return float(4 * np.finfo(np.longdouble).eps * (size**2 + self.v))
@@ -85,8 +85,8 @@ def _of_process(process: Process, n: int, window: int) -> Moments:
 
 
 def _gram_covariance(
-    gamma: Float[np.ndarray, " lag"], m: int, window: int, reach: int
-) -> Float[np.ndarray, "entry entry"]:
+    gamma: Extended[np.ndarray, " lag"], m: int, window: int, reach: int
+) -> Extended[np.ndarray, "entry entry"]:
     """Cov(G_ij, G_kl): a sum over the offset between two windows, with triangular weights."""
     offsets = np.arange(1 - reach, reach)
     shifted = gamma[np.abs(offsets + np.arange(-window, window + 1)[:, None])]
@@ -97,8 +97,8 @@ def _gram_covariance(
 
 
 def _times_toeplitz(
-    gamma: Float[np.ndarray, " time"], vectors: Float[np.ndarray, "vector time"]
-) -> Float[np.ndarray, "vector time"]:
+    gamma: Extended[np.ndarray, " time"], vectors: Extended[np.ndarray, "vector time"]
+) -> Extended[np.ndarray, "vector time"]:
     from scipy import fft
 
     length = len(gamma)

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import AbstractDtype, Float
 
 from lemmalens.core.errors import LemmaLensError, require_range
 
 MAX_ORDER = 64
 # exp(-80) is far below extended precision, even after the polynomial factor that repeated roots add.
 _NEGLIGIBLE_LOG = 80
+
+
+class Extended(AbstractDtype):
+    """The shape annotation for NumPy's long double, which jaxtyping's Float leaves out."""
+
+    dtypes = "longdouble"
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Process:
         """v, the variance of the Bayes forecast."""
         return float(self._rules[-1][0] @ self.autocovariances(self.order + 1)[1:])
 
-    def autocovariances(self, count: int) -> Float[np.ndarray, " lag"]:
+    def autocovariances(self, count: int) -> Extended[np.ndarray, " lag"]:
         """Lags 0 to count - 1, in extended precision."""
         gamma = np.zeros(count, dtype=np.longdouble)
         gamma[0] = self._rules[0][1]

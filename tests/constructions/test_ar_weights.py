@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import lemmalens as ll
+from lemmalens.constructions import ar_weights
+from lemmalens.models.training import predict
+from lemmalens.tasks.ar import AR
+from lemmalens.tasks.autoregression import solutions
+from lemmalens.tasks.autoregression.optimum import one_layer_optimum
+
+TASK = AR(phi=(0.5, -0.3), sigma=0.3, n=43, window=3)
+
+
+@pytest.fixture(scope="module")
+def batch():
+    return TASK.sample(40_000, np.random.default_rng(0))
+
+
+def misses(model, batch):
+    return (predict(model, TASK, batch, 4096) - TASK.mixture.bayes_forecast(batch.hidden["series"]))[:, 0]
+
+
+def test_each_model_has_its_exact_gap(batch):
+    optimum = one_layer_optimum(TASK)
+    for model, exact in [
+        (ar_weights.gradient_step(TASK), optimum.moments.gap(*solutions.gradient_step_weights(TASK.process, 3))),
+        (ar_weights.residual_solution(TASK), solutions.residual_gap(TASK.process, TASK.n, 3)),
+        (ar_weights.best_found(TASK), optimum.gap),
+        (ar_weights.deep_stack(TASK, 2), solutions.stack_gap(TASK.process, TASK.n, 3, 2)),
+    ]:
+        sampled = ll.Interval.of_mean(misses(model, batch) ** 2, 0.999)
+        assert sampled.low < exact < sampled.high < 1.5 * exact
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_the_stacks_error_is_the_polynomial_that_its_exact_gap_assumes(batch, depth):
+    few = batch[:20]
+    mean_square = ((few.inputs[:, :-1] @ solutions.residual_filter(TASK.process, 3) / 0.3) ** 2).mean(1)
+    error = -TASK.mixture.bayes_forecast(few.hidden["series"])[:, 0]
+    for rate in solutions.stack_rates(depth):
+        shrink = 1 - float(rate) * mean_square
+        error, mean_square = error * shrink, mean_square * shrink**2
+    assert misses(ar_weights.deep_stack(TASK, depth), few) == pytest.approx(error, abs=1e-12)
+
+
+@pytest.mark.parametrize("task", [AR(tasks="1:0.5:1/1:0.2:1"), AR(window=1), AR(layout="series")])
+def test_weights_that_do_not_apply_are_refused(task):
+    with pytest.raises(ll.LemmaLensError):
+        ar_weights.residual_solution(task)
