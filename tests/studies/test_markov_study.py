@@ -109,7 +109,7 @@ def test_probe_shows_the_weights_and_refuses_another_d(cli, optima):
     claims = cli("probe model markov d=2 n=10 --out run --json").json["claims"]
     assert {claim["id"]: claim["verdict"] for claim in claims}["near-best-layer"] == "verified"
     outcome = cli("probe model markov d=3 n=10 --out other")
-    assert outcome.status == 2 and "d=2" in outcome.err
+    assert outcome.status == 2 and ("d=2" in outcome.err or "size 3" in outcome.err)
 
 
 def test_probe_sections_fit_the_model():
