@@ -93,7 +93,7 @@ def test_the_verdicts_on_random_layers_flip():
     section = random_layers.random_layers_section(7, (8,), 2, [0, 1, 2], Runner())
     assert [claim.verdict for claim in section.claims] == ["refuted", "verified", "verified"]
     everything = [add_modulo("everything", 3, 16, 100, seed) for seed in (0, 1)]
-    assert random_layers.solves_claim(everything, 3, 16, 100, [0, 1]).verdict == "measured"
+    assert random_layers.solves_claim(everything, 3, 16, 100, [0, 1]).verdict == "verified"
     assert random_layers.frozen_claim(everything).verdict == "refuted"
     assert random_layers.control_claim(everything, 3).verdict == "refuted"
 

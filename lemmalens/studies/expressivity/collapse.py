@@ -90,8 +90,9 @@ def collapse_section(specimens: list[Specimen], longest: int, count: int, seed: 
     return Section(
         "Representational collapse",
         "If positional effects fade with distance, the last states of a prompt and of that prompt with its last token "
-        "repeated converge as it grows, until rounding makes them equal. A learned absolute position code, such as "
-        "GPT-2's, does not meet that assumption. A finite run shows a trend or a witness; it cannot prove a limit.",
+        "repeated converge as it grows, until rounding makes them equal. A model with no positional code meets that "
+        "assumption. A rotary code need not, and a learned absolute one, such as GPT-2's, does not. A finite run shows "
+        "a trend or a witness; it cannot prove a limit.",
         claims,
         [Lines("One repeated token", caption, series, "prompt length", "relative distance", log_x=True, log_y=True)],
     )

@@ -28,17 +28,24 @@ def _accuracy(results: Results) -> Interval:
 
 
 def solves_claim(results: Results, modulus: int, width: int, steps: int, seeds: list[int]) -> Claim:
-    diverged = sum(result["diverged"] for result in results)
-    finding = f"Its mean accuracy over {len(seeds)} seeds is {_accuracy(results)}."
-    return Claim.from_interval(
-        "random-layers-add",
-        f"With two frozen random layers of width {width}, {steps:,} steps on the embeddings alone fit over "
-        f"{SOLVED_ABOVE:.0%} of the table of addition modulo {modulus}.",
-        _accuracy(results),
-        above=SOLVED_ABOVE,
-        seeds=seeds,
-        finding=f"{diverged} of {len(seeds)} seeds diverged." if diverged else finding,
-        source=f"A small case of {_SOURCE}",
+    """About these runs alone: a few seeds that all score 1 give an interval of no width, which would say too much."""
+    id, source = "random-layers-add", f"A small case of {_SOURCE}"
+    statement = (
+        f"In each of {len(seeds)} runs with two frozen random layers of width {width}, {steps:,} steps on the "
+        f"embeddings alone fit over {SOLVED_ABOVE:.0%} of the table of addition modulo {modulus}."
+    )
+    if diverged := sum(result["diverged"] for result in results):
+        finding = f"{diverged} of {len(seeds)} runs diverged."
+        return Claim.undecided(id, statement, would_decide="A lower learning rate.", finding=finding, source=source)
+    accuracy, seed = min(zip((result["accuracy"] for result in results), seeds, strict=True))
+    return Claim.from_check(
+        id,
+        statement,
+        counterexample=None if accuracy > SOLVED_ABOVE else {"seed": seed, "accuracy": accuracy},
+        domain=f"every pair, for the seeds {', '.join(map(str, seeds))}",
+        size=len(seeds) * modulus**2,
+        finding=f"The lowest accuracy is {accuracy:.4g}.",
+        source=source,
     )
 
 

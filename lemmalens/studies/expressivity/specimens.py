@@ -47,7 +47,7 @@ class Specimen:
         return torch.cat([self.run(prompts[start : start + rows], []) for start in range(0, len(prompts), rows)])
 
 
-def random_specimen(seed: int, key: str = "random", name: str = "a random decoder", **changes: Any) -> Specimen:
+def random_specimen(seed: int, key: str = "random", name: str = "a random rotary decoder", **changes: Any) -> Specimen:
     """Two layers of width 32 with a rotary code, unless `changes` say otherwise."""
     return Specimen(key, name, Transformer(replace(_RANDOM, **changes)).randomise(seed), tuple(range(10)), "control")
 

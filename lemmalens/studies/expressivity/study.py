@@ -78,11 +78,11 @@ def expressivity(
         return loaded_specimen(load(model), Path(model).name or model, tokens)
 
     seeds, decoder = [seed + i for i in range(plan.seeds)], random_specimen(seed)
-    bare = random_specimen(seed, name="a random decoder with no positional code", positional=None)
+    bare = random_specimen(seed, "no-positions", "a random decoder with no positional code", positional=None)
     with Runner(workers, scheduler).storing_in(out) as runner:
         makers: dict[str, Callable[[], Section]] = {
             "counting": lambda: counting_section([checkpoint()], seed),
-            "collapse": lambda: collapse_section([decoder, checkpoint()], plan.longest, plan.prompts, seed),
+            "collapse": lambda: collapse_section([bare, decoder, checkpoint()], plan.longest, plan.prompts, seed),
             "squashing": lambda: squashing_section([decoder, checkpoint()], plan.squashing_length, plan.prompts, seed),
             "thought": lambda: thought_section(_trials(plan, table, seed), seed),
             "padding": lambda: padding_section(plan.trained_lengths, plan.product_steps, seed, runner),
@@ -105,6 +105,9 @@ def expressivity(
         command=shlex.join(["lemmalens", "study", "expressivity", *flags]),
         configuration={**options, **asdict(plan)},
         seeds=seeds if "random-layers" in chosen else [seed],
+        headline=[claim.id for section in sections for claim in section.claims if claim.id.endswith("-model")]
+        if model
+        else (),
     )
 
 

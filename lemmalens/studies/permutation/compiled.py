@@ -108,7 +108,7 @@ def witness_section(decoder: Case) -> Section:
             replace(states, statement=states.statement.replace("The model's", "The compiled decoder's")),
             *ceiling_claims(limit, "causal-ceilings"),
         ],
-        [witness_table(limit), *state_map(decoder.holding)],
+        [witness_table(limit), *state_map(decoder.holding, role="construction")],
     )
 
 
