@@ -125,9 +125,11 @@ def _article(word: str) -> str:
 
 
 def _candidates(trial: Trial, resemblance: Resemblance) -> list[Head]:
-    """Of the heads that look the part, those whose ablation costs most."""
-    alike = [head for head in trial.leading_heads() if resemblance.excess(head).estimate > LEAST_EXCESS]
-    return alike[: 1 if trial.runs < 16 else 4]
+    """Of the heads that look the part, the one that looks it most and those whose ablation costs most."""
+    excess = {head: resemblance.excess(head).estimate for head in trial.leading_heads()}
+    alike = [head for head in excess if excess[head] > LEAST_EXCESS]
+    clearest = sorted(alike, key=lambda head: -excess[head])[:1]
+    return list(dict.fromkeys([*clearest, *alike[: 1 if trial.runs < 16 else 3]]))
 
 
 def _confirm(trial: Trial, head: Head, reference: np.ndarray, excess: Interval) -> HeadEvidence:
