@@ -89,7 +89,8 @@ def test_workers_run_a_copy_of_the_users_files(cluster, tmp_path):
     assert encode(there) == encode(here)
 
 
-def test_a_failed_job_spares_the_others(cluster):
+def test_a_failed_job_spares_those_still_to_be_sent(cluster, monkeypatch):
+    monkeypatch.setattr("lemmalens.studies.jobs.cluster._IN_FLIGHT", 1)
     outcomes = Runner(scheduler=cluster.address).outcomes(jobs.draw, [{"seed": seed} for seed in (0, -1, 2)])
     assert [outcome.error for outcome in outcomes] == [None, "ValueError: no seed -1", None]
 

@@ -113,7 +113,7 @@ def test_findability_follows_the_runs_and_names_the_budget(found, verdict):
 
 @pytest.mark.parametrize(("survives", "recovers"), [(True, False), (False, True)])
 def test_the_claims_on_noise_follow_the_draws(survives, recovers):
-    draws = {seed: {"before": 1.0 if survives else 0.5, "recovered": recovers} for seed in range(5)}
+    draws = {seed: {"before": 1.0 if survives else 0.5, "recovered": recovers, "rate": 1e-3} for seed in range(5)}
     basin = {0.01: draws, 0.1: draws}
     for make, holds in ((claims.survival_claim, survives), (claims.recovery_claim, recovers)):
         assert make("parity", 5, basin, PLAN).verdict == ("measured" if holds else "refuted")

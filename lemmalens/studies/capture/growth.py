@@ -98,7 +98,7 @@ def _fitted(origin: float, log_ratios: Float[np.ndarray, " size"], low: Counts, 
     lowest = -math.inf if plausible[0] else min(EXPONENTS[plausible][0] - step, estimate - half)
     highest = math.inf if plausible[-1] else max(EXPONENTS[plausible][-1] + step, estimate + half)
     exponent = Interval(round(float(estimate), 3), round(float(lowest), 3), round(float(highest), 3), seeds)
-    scales = np.exp(level[0, [best, np.abs(EXPONENTS).argmin()]])
+    scales = np.exp(level[0, [best, int(np.abs(EXPONENTS).argmin())]])
     return Growth(exponent, origin, None, float(scales[0]), float(scales[1]))
 
 

@@ -15,7 +15,7 @@ SURVIVED_NOISE, RECOVERED_NOISE = 0.01, 0.1
 
 def expressible_claim(name: str, size: int, check: Claim) -> Claim:
     """The compiler's own check of the weights against the interpreter, with its verdict unchanged."""
-    statement = f"{name} is expressible at length {size}. {check.statement}"
+    statement = f"For {name} at length {size}, {check.statement[0].lower()}{check.statement[1:]}"
     return replace(check, id=f"{_id(name)}-{size}-expressible", statement=statement)
 
 
@@ -28,7 +28,7 @@ def findable_claim(name: str, arm: Arm, plan: Plan) -> Claim:
     )
     steps = [run["high"] / BATCH_SIZE for run in arm.runs.values() if run["high"] is not None]
     finding = f"Found in {_count(share)} runs of at most {plan.steps:,} steps {_ends(share)}"
-    finding += f", after a median of {np.median(steps):,.0f}." if steps else "."
+    finding += f", after a median of {np.median(steps):,.0f} steps." if steps else "."
     if diverged := sum(run["diverged"] for run in arm.runs.values()):
         finding += f" Runs that diverged: {diverged}."
     if share.high <= 0.5:
@@ -60,11 +60,11 @@ def recovery_claim(name: str, size: int, basin: dict[float, Results], plan: Plan
         for noise, draws in basin.items()
         if all(draw["recovered"] is not None for draw in draws.values())
     }
-    share = recovered[RECOVERED_NOISE]
+    share, rate = recovered[RECOVERED_NOISE], next(iter(basin[RECOVERED_NOISE].values()))["rate"]
     statement = (
         f"With each matrix moved by {percent(RECOVERED_NOISE)} of its norm, {plan.recovery_steps:,} steps of training "
-        f"bring the construction of {name} at length {size} back over {percent(plan.accuracy)}, in more than half of "
-        "the draws."
+        f"at a rate of {rate:g} bring the construction of {name} at length {size} back over {percent(plan.accuracy)}, "
+        "in more than half of the draws."
     )
     finding = f"They did in {_count(share)} draws {_ends(share)}. {_limit(recovered, 'recovered from')}"
     seeds = list(basin[RECOVERED_NOISE])

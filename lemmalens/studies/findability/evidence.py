@@ -10,6 +10,8 @@ from lemmalens.studies.findability.measuring import ARCHITECTURES, configuration
 from lemmalens.studies.findability.plan import NOISE_DRAWS, NOISE_LEVELS, PATH_SEEDS, RECOVERY_LEVELS, Case, Plan
 from lemmalens.studies.jobs import Runner
 
+RATE_PER_NOISE = 0.03
+
 Results = dict[int, dict[str, Any]]
 
 
@@ -97,17 +99,22 @@ def best_rate(runs: dict[float, dict[str, Any]]) -> float:
 def _basin(
     program: dict[str, Any], plan: Plan, rate: float, seed: int, runner: Runner, label: str
 ) -> dict[float, Results]:
-    draws, shared = (
-        range(seed + 1, seed + 1 + NOISE_DRAWS),
-        {"program": program, "accuracy": plan.accuracy, "rate": rate},
-    )
+    draws, shared = range(seed + 1, seed + 1 + NOISE_DRAWS), {"program": program, "accuracy": plan.accuracy}
+    # An Adam step moves each weight by about the learning rate, so a rate far above the noise would undo the repair.
+    rates = {noise: min(rate, round(RATE_PER_NOISE * noise, 9)) for noise in NOISE_LEVELS}
     jobs = [
-        {**shared, "noise": noise, "steps": plan.recovery_steps * (noise in RECOVERY_LEVELS), "seed": draw}
+        {
+            **shared,
+            "noise": noise,
+            "rate": rates[noise],
+            "steps": plan.recovery_steps * (noise in RECOVERY_LEVELS),
+            "seed": draw,
+        }
         for noise in NOISE_LEVELS
         for draw in draws
     ]
     results = iter(runner.map(from_noisy, jobs, label))
-    return {noise: {draw: next(results) for draw in draws} for noise in NOISE_LEVELS}
+    return {noise: {draw: {**next(results), "rate": rates[noise]} for draw in draws} for noise in NOISE_LEVELS}
 
 
 def _shape(cfg: Any) -> dict[str, Any]:

@@ -108,7 +108,8 @@ class ProgramTask(Task):
         return None if self.compiled.numerical else tuple(map(str, self.compiled.output_values))
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        words, targets, misses = [], [], 0
+        words: list[np.ndarray] = []
+        targets, misses = [], 0
         while len(words) < count:
             drawn = self._draw(count, rng)
             for word, target in zip(drawn, self._targets(drawn), strict=True):

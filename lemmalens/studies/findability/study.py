@@ -9,7 +9,7 @@ from typing import Any
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.capture.presets import changed, options, spelled
 from lemmalens.studies.findability import claims, exhibits
-from lemmalens.studies.findability.evidence import Evidence, gather
+from lemmalens.studies.findability.evidence import RATE_PER_NOISE, Evidence, gather
 from lemmalens.studies.findability.measuring import LOGIT_SCALE
 from lemmalens.studies.findability.plan import PRESETS, Case, Plan
 from lemmalens.studies.findability.programs import TOLERANCE
@@ -100,7 +100,7 @@ def _method(plan: Plan) -> str:
         "program's algorithm, nor right on every input.\n\n"
         "The construction has the softest attention that the compiler can still guarantee, since sharp attention has "
         f"no gradient, and its logits are multiplied by {LOGIT_SCALE}, so that its loss is near zero. Recovery uses "
-        "the compiled architecture's learning rate."
+        f"the compiled architecture's learning rate, or {RATE_PER_NOISE} times the noise if that is less."
     )
 
 

@@ -65,7 +65,7 @@ def _sections(cells: Sequence[Cell], grid: Grid) -> list[Section]:
     by_task = defaultdict(list)
     for number, cell in enumerate(cells, 1):
         by_task[cell.columns["task"]].append((number, cell))
-    sections = []
+    sections: list[Section] = []
     for task, numbered in by_task.items():
         own = [cell for _, cell in numbered]
         names = varying(own)
