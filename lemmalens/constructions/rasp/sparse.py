@@ -97,5 +97,5 @@ def run(model: Transformer, ids: Int[Tensor, "batch pos"], read_out: bool) -> Fl
         for layer in layers:
             layer.apply(stream, chunk.shape)
         result = unembed(stream) if read_out else stream
-        results.append(result.T.reshape(*chunk.shape, -1))
+        results.append(result.T.contiguous().view(*chunk.shape, -1))
     return results[0] if len(results) == 1 else torch.cat(results)
