@@ -57,7 +57,7 @@ def score(
         lost = has_diverged(errors["training"].mean(0), float(np.mean(targets["training"] ** 2)))
     hits = {s: 1.0 * (task.nearest_state(predictions[s][:, ~lost]) == targets[s][:, None]) for s in _SPLITS}
     kept = {split: values[:, ~lost] for split, values in errors.items()}
-    return Score(name, hits, kept, [seeds[index] for index in np.flatnonzero(lost)], known.accuracy)
+    return Score(name, hits, kept, [seeds[index] for index in np.flatnonzero(lost).tolist()], known.accuracy)
 
 
 def accuracy_section(plan: Plan, trained: Trained, seed: int, data: dict[str, Any]) -> Section:
@@ -106,8 +106,8 @@ def accuracy_section(plan: Plan, trained: Trained, seed: int, data: dict[str, An
             [
                 *_curves("dense", deep["dense"], by_depth, "trained"),
                 *_curves("structured", deep["structured"], by_depth, "construction"),
-                Series("ceiling: known kernel", known.accuracy, role="optimum"),
-                Series("Bayes", bayes.accuracy, role="optimum", style="dashed"),
+                Series("ceiling: known kernel", known.accuracy, by_depth, "optimum"),
+                Series("Bayes", bayes.accuracy, by_depth, "optimum", style="dashed"),
             ],
             "layers",
             "accuracy",

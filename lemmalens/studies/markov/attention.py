@@ -72,7 +72,8 @@ def _score_figure(title: str, caption: str, scores: Mapping[str, ChainScores]) -
             y, low, high = np.transpose([[mean.estimate, mean.low, mean.high] for mean in means])
             label = f"{name} vs {control}"
             series.append(Series(label, y, np.arange(len(y)), "trained", low, high, "dashed" if index else "line"))
-    return Lines(title, caption, [*series, Series("control", 0.0, role="control")], "layer", "share less its control")
+    level = Series("control", 0.0, np.arange(max(each.score.shape[1] for each in scores.values())), "control")
+    return Lines(title, caption, [*series, level], "layer", "share less its control")
 
 
 def _map_figure(name: str, maps: np.ndarray, models: int) -> Heatmaps:

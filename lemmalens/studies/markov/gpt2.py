@@ -64,7 +64,7 @@ def gpt2_sections(
         "Accuracy and error are for the query's label. Nats are means over all targets, in training its last tenth."
     )
     exhibits: list[Exhibit] = [
-        _accuracy_figure(list(subjects), means),
+        *([_accuracy_figure(list(subjects), means)] if subjects else []),
         Table("GPT-2 and the baselines", caption, columns, table),
     ]
     text = (
@@ -115,7 +115,7 @@ def _accuracy_figure(depths: list[int], means: Mapping[str, Interval]) -> Lines:
     models = [means[f"{layers} layers"] for layers in depths]
     y, low, high = ([getattr(mean, end) for mean in models] for end in ("estimate", "low", "high"))
     levels = [
-        Series(name, mean.estimate, role="optimum" if name == "Bayes" else "baseline")
+        Series(name, mean.estimate, depths, "optimum" if name == "Bayes" else "baseline")
         for name, mean in list(means.items())[len(depths) :]
     ]
     caption = "On the same fresh prompts, so differences are known better than the intervals suggest."

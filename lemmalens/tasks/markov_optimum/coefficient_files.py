@@ -36,8 +36,8 @@ def _from_json(document: Any) -> Any:
 
 
 def _from_table(text: str) -> list[list[float]]:
-    """Rows without a number above the table, and lines that start with #, are titles or comments."""
-    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not line.lstrip().startswith("#")]
+    """Rows without a number above the table, and lines that start with "# ", are titles or comments."""
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if not line.lstrip().startswith("# ")]
     body = "".join(line for _, line in lines[-3:])
     delimiter = next((mark for mark in ";\t|," if mark in body), " ")
     rows: list[list[float]] = []
