@@ -25,8 +25,7 @@ MAX_ROWS = 60
 def to_markdown(report: Report, parts: Sequence[Sequence[Item]]) -> str:
     blocks = [f"# {escape(report.title)}", f"**Question.** {escape(report.question)}"]
     if report.claims:
-        sentences = [sentence for _, sentence in answer(report)] + [tally(report.claims)]
-        blocks.append(f"**Answer.** {escape(' '.join(sentences))}")
+        blocks += ["**Answer.**", "\n".join(map(_answer_line, answer(report))), tally(report.claims)]
     blocks += [f"> **Warning.** {escape(str(warning))}" for warning in report.warnings]
     if report.claims:
         used = [verdict for verdict in MEANINGS if any(claim.verdict is verdict for claim in report.claims)]
@@ -60,6 +59,11 @@ def table(columns: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
 def claims_table(report: Report) -> str:
     rows = ((str(n), f"**{claim.verdict}**", escape(claim.statement)) for n, claim in enumerate(report.claims, 1))
     return table(["", "Verdict", "Claim"], rows)
+
+
+def _answer_line(claim: Claim) -> str:
+    line = f"- **{claim.verdict.title()}:** {escape(claim.statement)}"
+    return line if claim.holds or not claim.finding.strip() else f"{line}\n  - {escape(claim.finding)}"
 
 
 def _claim(claim: Claim, number: int) -> Iterator[str]:

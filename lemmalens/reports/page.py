@@ -17,6 +17,7 @@ from lemmalens.reports.outline import FIGURES, Item, split_opening
 from lemmalens.reports.report import Report
 
 MAX_ROWS = 300
+UNSCROLLED_ROWS = 40
 
 
 def to_page(report: Report, parts: Sequence[Sequence[Item]], in_folder: bool) -> str:
@@ -40,7 +41,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals.update(wording=wording, colours=COLOURS, figures=FIGURES, max_rows=MAX_ROWS)
+    environment.globals.update(wording=wording, colours=COLOURS, figures=FIGURES)
+    environment.globals.update(max_rows=MAX_ROWS, unscrolled_rows=UNSCROLLED_ROWS)
     environment.filters.update(data_url=_data_url, viewer_data=_viewer_data, column_kinds=_column_kinds)
     return environment.get_template("page.html")
 

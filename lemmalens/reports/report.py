@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lemmalens.core.claims import Claim
-from lemmalens.core.errors import require_choice
+from lemmalens.core.errors import LemmaLensError, require_choice
 from lemmalens.reports.exhibits import Exhibit
 from lemmalens.reports.validation import validated
 
@@ -57,6 +57,8 @@ class Report:
 
     def add(self, title: str, *contents: Claim | Exhibit, text: str = "") -> Self:
         """Append a section of claims and the exhibits that bear on them."""
+        if not isinstance(title, str):
+            raise LemmaLensError('A section starts with its title, as in report.add("Loss", claim, figure).')
         claims = [item for item in contents if isinstance(item, Claim)]
         exhibits = [validated(item) for item in contents if not isinstance(item, Claim)]
         self.sections.append(Section(title, text, claims, exhibits))

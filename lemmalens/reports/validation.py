@@ -1,6 +1,7 @@
 """Exhibits in one normal form, whether a study made them or a file held them: float arrays of matching shapes."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
@@ -42,15 +43,15 @@ def _normal(exhibit: Exhibit) -> Exhibit:
     title, caption = str(exhibit.title), str(exhibit.caption)
     match exhibit:
         case Lines():
-            series = [_series(one) for one in exhibit.series]
+            series = _lines(_listed(exhibit.series, Series))
             x_label, y_label = str(exhibit.x_label), str(exhibit.y_label)
             return Lines(title, caption, series, x_label, y_label, bool(exhibit.log_x), bool(exhibit.log_y))
         case Bars():
             categories = _texts(exhibit.categories)
-            series = [_series(one, len(categories)) for one in exhibit.series]
+            series = [_series(one, len(categories)) for one in _listed(exhibit.series, Series)]
             return Bars(title, caption, categories, series, str(exhibit.y_label), bool(exhibit.log_y))
         case Heatmaps():
-            panels = [_panel(panel) for panel in exhibit.panels]
+            panels = [_panel(panel) for panel in _listed(exhibit.panels, Panel)]
             scale = bool(exhibit.shared_scale), bool(exhibit.square_root)
             return Heatmaps(title, caption, panels, str(exhibit.value_label), *scale)
         case Table():
@@ -68,6 +69,25 @@ def _normal(exhibit: Exhibit) -> Exhibit:
             return _attention(title, caption, exhibit)
         case ResidualView():
             return _residual(title, caption, exhibit)
+
+
+def _listed(parts: Any, kind: type) -> list[Any]:
+    listed = [parts] if isinstance(parts, kind) else list(parts)
+    if not all(isinstance(part, kind) for part in listed):
+        raise TypeError(f"wrap each array in ll.{kind.__name__}(name, values)")
+    return listed
+
+
+def _lines(given: list[Series]) -> list[Series]:
+    """A single number with no x is a level line, across the other series."""
+    normal = [_series(one) for one in given]
+    levels = [one.x is None and _numbers("values", one.y).ndim == 0 for one in given]
+    spanned = np.concatenate([[], *(np.asarray(one.x) for one, level in zip(normal, levels, strict=True) if not level)])
+    spanned = spanned[np.isfinite(spanned)]
+    ends = np.unique([spanned.min(), spanned.max()]) if len(spanned) else np.array([0.0, 1.0])
+    return [
+        _series(replace(one, x=ends)) if level else done for one, done, level in zip(given, normal, levels, strict=True)
+    ]
 
 
 def _series(series: Series, bars: int | None = None) -> Series:

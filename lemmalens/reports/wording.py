@@ -15,14 +15,6 @@ MEANINGS = {
     Verdict.REFUTED: "false, by a counterexample or an interval",
     Verdict.INCONCLUSIVE: "the evidence does not decide",
 }
-_OPENINGS = {
-    Verdict.PROVED: "It is {}proved that",
-    Verdict.VERIFIED: "It is {}verified that",
-    Verdict.MEASURED: "Measurements {}indicate that",
-    Verdict.REFUTED: "It is {}false that",
-    Verdict.INCONCLUSIVE: "It {}remains open whether",
-}
-_NAMES = {"Bayes", "Markov", "Yule", "Gaussian", "Dirichlet", "Adam", "Burg", "Pythia", "Llama"}
 _HEADLINES = 3
 _LONGEST_VALUE = 600
 
@@ -42,28 +34,15 @@ def tally(claims: Sequence[Claim]) -> str:
     return f"Of {len(claims)} claims, {', '.join(first)} and {last}."
 
 
-def answer(report: Report) -> list[tuple[Claim, str]]:
-    """A sentence for each leading claim. If any claim is refuted, one that is refuted is among them."""
+def answer(report: Report) -> list[Claim]:
+    """The leading claims. If any claim is refuted, one that is refuted is among them."""
     leading = [report.claim(id) for id in report.headline]
     if not leading:
         firsts = [section.claims[0] for section in report.sections if section.claims]
         leading = (report.claims if len(report.claims) <= _HEADLINES else firsts)[:_HEADLINES]
     if all(claim.verdict is not Verdict.REFUTED for claim in leading):
         leading += [claim for claim in report.claims if claim.verdict is Verdict.REFUTED][:1]
-    before = [None, *(claim.verdict for claim in leading)]
-    return [(claim, _sentence(claim, claim.verdict is last)) for claim, last in zip(leading, before, strict=False)]
-
-
-def _sentence(claim: Claim, again: bool) -> str:
-    opening = _OPENINGS[claim.verdict].format("also " if again else "")
-    statement = claim.statement.strip().removesuffix(".")
-    if re.search(r"[.!?] [A-Z]|[;:] ", statement) and not claim.holds:
-        # Without the quotes, a second clause would read as if it were asserted.
-        return f"{opening} “{statement}”."
-    word = re.match(r"A(?= [a-zA-Z0-9])|[A-Z][a-z]+\b", statement)
-    if word and word.group() not in _NAMES:
-        statement = statement[0].lower() + statement[1:]
-    return f"{opening} {statement}."
+    return leading
 
 
 def grounds(claim: Claim) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
@@ -94,10 +73,17 @@ def certification(claim: Claim) -> str:
 
 def provenance(report: Report) -> list[tuple[str, str]]:
     """The settings, seeds and versions that a report ends with."""
-    rows = [(key, brief(value)) for key, value in report.configuration.items()]
+    rows = [(key, brief(value)) for key, value in _without_unset(report.configuration).items()]
     if report.seeds and "seeds" not in report.configuration:
         rows.append(("seeds", brief(list(report.seeds))))
     return [*rows, ("versions", ", ".join(f"{name} {version}" for name, version in report.versions.items()))]
+
+
+def _without_unset(value: Any) -> Any:
+    """An option left at None means its default, and "model: none" would say something else."""
+    if isinstance(value, dict):
+        return {key: _without_unset(item) for key, item in value.items() if item is not None}
+    return list(map(_without_unset, value)) if isinstance(value, list) else value
 
 
 def brief(value: Any) -> str:

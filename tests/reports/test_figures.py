@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
+from lemmalens.core.errors import LemmaLensError
 from lemmalens.reports.exhibits import Bars, Graph, Heatmaps, Lines, Panel, Series
 from lemmalens.reports.figures.drawing import draw, lay_out, settings
 from lemmalens.reports.figures.formulas import typeset
@@ -82,3 +83,19 @@ def test_a_role_keeps_its_colour_and_its_series_are_told_apart():
 def test_formulas_are_typeset_or_left_as_source():
     assert "<path" in typeset(r"\frac{a}{b} \le \big(\sum_i x_i\big)").svg
     assert typeset(r"\begin{unknown} x") is None
+
+
+def test_a_single_number_is_a_level_line_across_the_other_series():
+    level = validated(Lines("", "", [Series("Bayes", 0.75), Series("model", [0, 1, 1], [3, 6, 12])])).series[0]
+    assert (list(level.x), list(level.y)) == ([3, 12], [0.75, 0.75])
+
+
+def test_one_series_needs_no_list_and_a_bare_array_is_explained():
+    assert len(validated(Lines("", "", Series("only", [1, 2]))).series) == 1
+    with pytest.raises(LemmaLensError, match=r"ll\.Panel"):
+        validated(Heatmaps("", "", [np.eye(2)]))
+
+
+def test_a_flat_heatmap_keeps_its_row_label_whole():
+    sheet = lay_out(validated(Heatmaps("", "", [Panel("X", [[1, 2, 3]], row_label="query input j")] * 3)))
+    assert "query input j" in [text.get_text() for text in sheet.figure.findobj(Text)]

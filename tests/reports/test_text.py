@@ -12,10 +12,14 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from lemmalens.core.claims import Claim
+from lemmalens.core.errors import LemmaLensError
 from lemmalens.reports import latex, markdown
+from lemmalens.reports.exhibits import Table
+from lemmalens.reports.outline import outline
+from lemmalens.reports.page import to_page
 from lemmalens.reports.report import Report
 from lemmalens.reports.spreadsheets import to_csv
-from lemmalens.reports.wording import answer, number, tally
+from lemmalens.reports.wording import answer, number, provenance, tally
 
 READER = MarkdownIt().enable(["table", "strikethrough"])
 
@@ -70,22 +74,24 @@ def checked(id, statement, counterexample=None):
     return Claim.from_check(id, statement, counterexample=counterexample, domain="all", size=3, finding="")
 
 
-def sentences(report):
-    return [sentence for _, sentence in answer(report)]
+def answer_in_both_forms(report):
+    parts = [[] for _ in report.sections]
+    box = to_page(report, parts, in_folder=False).split('<section class="answer"')[1].split("</section>")[0]
+    return " ".join(re.sub("<[^>]*>", " ", box).split()), markdown.to_markdown(report, parts).split("## Claims")[0]
 
 
 def test_the_answer_flips_with_the_verdict():
-    for counterexample, opening in ((None, "It is verified that"), (0, "It is false that")):
-        report = Report("T", "?").add("S", checked("a", "The decoder sorts.", counterexample))
-        assert sentences(report) == [f"{opening} the decoder sorts."]
+    for counterexample, verdict in ((None, "verified"), (0, "refuted")):
+        claim = replace(checked("a", "The decoder sorts.", counterexample), finding="It was run.")
+        page, text = answer_in_both_forms(Report("T", "?").add("S", claim))
+        assert f"{verdict} The decoder sorts." in page
+        assert f"\n- **{verdict.title()}:** The decoder sorts.\n" in text
+        assert ("It was run." in page) == ("It was run." in text) == (verdict == "refuted")
 
 
 def test_the_answer_never_hides_a_refuted_claim():
     report = Report("T", "?").add("S", checked("a", "LSA fits."), checked("b", "It sorts. It is fast.", 1))
-    assert sentences(replace(report, headline=["a"])) == [
-        "It is verified that LSA fits.",
-        "It is false that “It sorts. It is fast”.",
-    ]
+    assert [claim.id for claim in answer(replace(report, headline=["a"]))] == ["a", "b"]
     assert tally(report.claims) == "Of 2 claims, 1 is verified and 1 is refuted."
 
 
@@ -95,3 +101,20 @@ def test_the_answer_never_hides_a_refuted_claim():
 )
 def test_numbers_are_short_but_never_rounded_up_to_perfect(value, text):
     assert number(value) == text
+
+
+def test_a_claim_in_place_of_the_title_is_not_dropped():
+    with pytest.raises(LemmaLensError, match="starts with its title"):
+        Report("T", "?").add(checked("a", "It sorts.", 1))
+
+
+def test_options_left_unset_are_not_listed():
+    report = Report("T", "?", configuration={"model": None, "cases": [{"n": 0, "vocab": None}]})
+    assert provenance(report)[:-1] == [("cases", "(n: 0)")]
+
+
+@pytest.mark.parametrize(("rows", "scrolls"), [(40, False), (41, True)])
+def test_a_table_that_scrolls_says_so(rows, scrolls):
+    report = Report("T", "?").add("S", Table("t", "", ["n"], [[n] for n in range(rows)]))
+    page = to_page(report, outline(report, for_papers=False), in_folder=False)
+    assert ('class="scroll tall"' in page) == (f"for all {rows} rows" in page) == scrolls

@@ -42,9 +42,11 @@ def draw_lines(lines: Lines, categories: Sequence[str] = ()) -> Sheet:
     sheet.text(left + box[2] / 2, below + height_of(x_label) / 2, x_label)
     sheet.text(height_of(y_label) / 2 + 1, box[1] + box[3] / 2, y_label, rotation=90)
     under_points = any(series.style == "points" for series in lines.series)
+    # Bands that coincide add up, and would hide their curves.
+    shade = min(0.16, 0.32 / max(1, sum(series.low is not None for series in lines.series)))
     for index, (series, look) in enumerate(zip(lines.series, looks(lines.series), strict=True)):
         style = _line_style(series, look, under_points)
-        _plot(axes, series, style, x, y, index / len(lines.series))
+        _plot(axes, series, style, x, y, index / len(lines.series), max(shade, 0.06))
         key_x, key_y = legend.write(sheet, index, below + height_of(x_label))
         sheet.add(Line2D([key_x, key_x + 12, key_x + 24], [key_y] * 3, markevery=[1], **style))
     _note_gaps(sheet, lines.series, x, y)
@@ -165,7 +167,7 @@ def _line_style(series: Series, look: Look, under_points: bool) -> dict[str, Any
     }
 
 
-def _plot(axes: Axes, series: Series, style: dict[str, Any], x: Scale, y: Scale, phase: float) -> None:
+def _plot(axes: Axes, series: Series, style: dict[str, Any], x: Scale, y: Scale, phase: float, shade: float) -> None:
     across, up = x.shown(np.asarray(series.x)), y.shown(np.asarray(series.y))
     count, points = len(up), series.style == "points"
     stride = 1 if points or count <= _FEW_POINTS else count // 8
@@ -181,7 +183,7 @@ def _plot(axes: Axes, series: Series, style: dict[str, Any], x: Scale, y: Scale,
     if points or count == 1:
         axes.vlines(across, low, high, colors=style["color"], linewidths=1)
     else:
-        axes.fill_between(across, low, high, color=style["color"], alpha=0.16, linewidth=0)
+        axes.fill_between(across, low, high, color=style["color"], alpha=shade, linewidth=0)
 
 
 def _lay_bars(sheet: Sheet, axes: Axes, series: Series, style: dict[str, Any], scale: Scale, ys: np.ndarray) -> None:

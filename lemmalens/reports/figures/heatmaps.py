@@ -89,12 +89,13 @@ class _Tile:
         left = max(width_of(name, _LABEL) for name in row_names) + 7 + (13 if panel.row_label else 0)
         side = min(width - left - 10, max(60.0 * columns, 110))
         least = min(10.0 * rows, 480) if panel.rows and rows != columns and rows <= 48 else 0
+        least = max(least, min(width_of(panel.row_label, SMALL) - 7, 64))
         tall = max(min(side * rows / columns, 1.15 * side, 34.0 * rows if rows != columns else side), least, 18)
         self.box = (left + (width - left - 10 - side) / 2, title_height + 9, side, tall)
         self.left = left
         self.rows = _thinned(row_names, tall / rows, _LABEL + 0.4, named=_are_names(panel.rows))
         widest = max(width_of(name, _LABEL) for name in column_names)
-        self.upright = not _are_names(panel.columns) or widest + 1.5 <= max(side / columns, _LABEL + 1.5)
+        self.upright = not _are_names(panel.columns) or widest <= max(side / columns - 3.5, _LABEL)
         need = widest + 1.5 if self.upright else _LABEL + 0.4
         self.columns = _thinned(column_names, side / columns, need, named=_are_names(panel.columns))
         self.foot = self.box[1] + tall + 5 + (_LABEL + 1 if self.upright else widest)
