@@ -202,3 +202,27 @@ def test_the_recorded_command_gives_the_same_report(cli):
     again = cli(report.command.removeprefix("lemmalens"), "--json").json
     assert again["least_scratch"] == report.data["least_scratch"] == 1
     assert again["sequence_accuracy"] == str(report.data["sequence_accuracy"])
+
+
+def test_a_vocabulary_without_commas_is_not_taken_for_one_token():
+    with pytest.raises(ll.LemmaLensError, match="Put commas"):
+        ll.limits(lambda tokens: tokens[::-1], n=3, vocab="abc")
+
+
+@pytest.mark.parametrize(
+    ("task", "sizes", "warned"),
+    [
+        (lambda tokens: "".join(tokens)[::-1], {"n": 3, "vocab": "a,b"}, True),
+        (lambda tokens: " ".join(tokens[::-1]), {"n": 40, "vocab": "aa,b"}, True),
+        ([("a b", "ba"), ("a a", "aa")], {}, True),
+        (lambda tokens: "yes" if tokens[0] else "no", {"n": 3, "v": 2}, False),
+        (lambda tokens: tokens[::-1], {"n": 2, "vocab": "aa,bb"}, False),
+    ],
+)
+def test_a_sequence_joined_into_one_target_gets_a_warning(task, sizes, warned):
+    assert any("ONE target" in warning for warning in ll.limits(task, **sizes).warnings) == warned
+
+
+def test_the_answer_has_every_setting_that_was_asked_for():
+    report = ll.limits("reverse", n=3, mask="band:2", depth=1, least="depth,window")
+    assert report.headline == ["obstruction", "ceilings", "least-depth", "least-window"]

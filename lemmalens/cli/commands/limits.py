@@ -11,7 +11,8 @@ from lemmalens.core.parameters import parse_words
 _TASK = "A built-in task; file.py:name for a function, Task or RASP program; rasp:NAME; or a CSV or JSON Lines table."
 _MASK = (
     "full, causal (the default), prefix:M, window:W, band:W or encoder-decoder; one for each layer, with commas; "
-    "or file.py:name for a function of (query, key) or a 0/1 matrix."
+    "or file.py:name for a function of (query, key) or a 0/1 matrix. W counts the query, so band:2 sees one "
+    "neighbour on each side."
 )
 
 

@@ -161,7 +161,7 @@ def _table(label: str, records: Iterable[Record], split: str | None) -> TablePro
         raise LemmaLensError(f"{label} has no row with a weight above 0; add some.")
     ignored = sorted({str(name) for layout in layouts.values() for name in layout[None]} - {""})
     notes = [f"These columns of {label} were not used: {', '.join(ignored)}."] * bool(ignored)
-    notes += [f"{len(weights) - len(kept)} rows of {label} have weight 0 and were left out."] * (0 in weights)
+    notes += [f"Rows of {label} with weight 0 were left out: {len(weights) - len(kept)}."] * (0 in weights)
     rows_kept = rows_from_lists([inputs[i] for i in kept], [targets[i] for i in kept], [weights[i] for i in kept])
     return TableProblem(label, rows_kept, tuple(notes))
 

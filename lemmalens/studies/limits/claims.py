@@ -68,7 +68,7 @@ def ceiling_claims(limit: Limit, id: str = "ceilings") -> list[Claim]:
         return []
     if ceilings is None:
         finding = "The inputs are too many to list, and no formula is known for this task and mask."
-        statement = f"{scope}, the best accuracy of any model is known."
+        statement = f"{scope}, the best accuracy of any model can be given exactly."
         return [Claim.undecided(id, statement, would_decide="A size small enough to enumerate.", finding=finding)]
     finding = _figures(ceilings)
     if limit.layout.architecture.generate:
@@ -87,7 +87,7 @@ def ceiling_claims(limit: Limit, id: str = "ceilings") -> list[Claim]:
         claims.append(
             Claim.undecided(
                 f"{id}-sequence",
-                f"{scope}, the best whole-sequence accuracy is known exactly.",
+                f"{scope}, the best whole-sequence accuracy can be given exactly.",
                 would_decide="A smaller size.",
                 finding=f"It lies between {low} and {high}; the exact value is beyond the budget.",
             )
@@ -123,7 +123,7 @@ def least_claims(least: Least, id: str = "least") -> list[Claim]:
     else:
         upper = "" if least.at_most is None else f" and at most {least.at_most}"
         finding = f"It is at least {least.at_least}{upper}: at {least.at_least} the search found no witness."
-        statement = f"The least {setting} that removes {subject}{fixed} is known."
+        statement = f"The least {setting} that removes {subject}{fixed} can be given exactly."
         needs = "More tries, or a size small enough to enumerate."
         return [Claim.undecided(id, statement, would_decide=needs, finding=finding), *evidence]
     domain = f"each {setting} from {tried.start} to {tried.start + size - 1}"
@@ -154,9 +154,10 @@ def holding_claims(holding: Holding, id: str = "model") -> list[Claim]:
 def _within_ceilings(holding: Holding, ceilings: Ceilings, id: str) -> Claim:
     gap = ceilings.mean_accuracy - holding.mean_accuracy
     floor = "" if holding.loss_floor is None else f" against a floor of {holding.loss_floor:.4g}"
+    distance = f"{show(abs(gap))} {'above' if gap < 0 else 'below'}" if gap else "exactly"
     finding = (
-        f"Its mean accuracy is {show(holding.mean_accuracy)}, {show(abs(gap))} {'above' if gap < 0 else 'below'} the "
-        f"ceiling. Its whole-sequence accuracy is {show(holding.sequence_accuracy)}, and its {holding.loss_name} "
+        f"Its mean accuracy is {show(holding.mean_accuracy)}, {distance} the ceiling. "
+        f"Its whole-sequence accuracy is {show(holding.sequence_accuracy)}, and its {holding.loss_name} "
         f"{holding.mean_loss:.4g}{floor}."
     )
     if holding.excesses:

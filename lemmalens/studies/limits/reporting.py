@@ -3,9 +3,12 @@
 import itertools
 from typing import Any
 
+import numpy as np
+
 from lemmalens.certificates.flow import describe
 from lemmalens.constructions.limits import Architecture, Least, Limit
-from lemmalens.constructions.limits.problems import MAX_TOKENS
+from lemmalens.constructions.limits.functions import FunctionProblem
+from lemmalens.constructions.limits.problems import MAX_TOKENS, Problem, TableProblem
 from lemmalens.reports.exhibits import Exhibit, Role
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.limits import claims, exhibits
@@ -48,6 +51,7 @@ def limit_report(
         sections=sections,
         configuration={"study": "limits", "task": problem.definition or problem.label, "architecture": plan},
         data=data,
+        headline=[section.claims[0].id for section in sections if section.claims],
         warnings=[*problem.notes, *_warnings(limit, holding, own)],
     )
 
@@ -87,6 +91,11 @@ def _warnings(limit: Limit, holding: Holding | None, own: Architecture | None) -
             "No model is always right, whatever its mask; only what the mask costs on top counts as an obstruction."
         )
     answers = problem.rows.answers if problem.is_listable else limit.witness.answers if limit.witness else ()
+    if text := _joined_targets(problem):
+        found.append(
+            f"Each answer, such as {text!r}, counts as ONE target. If you mean a target for each position, return "
+            "list(text) from a function, or put spaces between them in a table: the verdict may then differ."
+        )
     if pair := _near_twins(list(answers)):
         found.append(
             f"The targets {float(pair[0])!r} and {float(pair[1])!r} count as different answers. If that is rounding "
@@ -100,6 +109,19 @@ def _warnings(limit: Limit, holding: Holding | None, own: Architecture | None) -
     if own and not fits(own, limit.layout.architecture):
         found.append(f"The model, with {own} attention at depth {own.depth}, is not of the architecture asked about.")
     return found
+
+
+def _joined_targets(problem: Problem) -> str | None:
+    """A text answer, if every answer has a character for each input token and so looks like a sequence."""
+    if len(problem.readout) > 1 or problem.length == 1 or not isinstance(problem, FunctionProblem | TableProblem):
+        return None
+    answers = (problem.rows if problem.is_listable else problem.sample(8, np.random.default_rng(0))).answers
+    texts = [answer for answer in answers if isinstance(answer, str)]
+    if texts and all(
+        len(text.replace(" ", "")) == problem.length or len(text.split()) == problem.length for text in texts
+    ):
+        return texts[0][:40]
+    return None
 
 
 def _near_twins(answers: list[Any]) -> tuple[Any, Any] | None:

@@ -102,6 +102,11 @@ def _domain(label: str, given: dict[str, Any], vocab: Any = None, n: Any = None)
         words = [word.strip() for word in vocab.split(",")]
         if not all(words):
             raise LemmaLensError(f"The vocabulary {vocab!r} has an empty token; write it as a,b,c.")
+        if len(words) == 1:
+            raise LemmaLensError(
+                f"The vocabulary {vocab!r} is a single token, which leaves one input. Put commas between tokens, "
+                "as in a,b,c, or give v=COUNT for digits."
+            )
         vocab = [value if type(value := _literal(word)) in (int, float) else word for word in words]
     if not isinstance(vocab, Iterable):
         raise LemmaLensError(f"vocab must list the tokens, but is {vocab!r}; for so many digits, give v={vocab}.")
