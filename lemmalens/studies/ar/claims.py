@@ -180,7 +180,8 @@ def beats_lsa(kind: str, name: str, gaps: Sequence[float], lsa_gaps: Sequence[fl
     """Gaps by seed; the two models of a seed saw the same batches."""
     with np.errstate(all="ignore"):
         logs = Interval.of_mean(np.log(np.divide(gaps, lsa_gaps)))
-        ratio = Interval(*np.exp([logs.estimate, logs.low, logs.high]).tolist(), logs.sample_size)
+        estimate, low, high = np.exp([logs.estimate, logs.low, logs.high]).tolist()
+    ratio = Interval(estimate, low, high, logs.sample_size)
     return Claim.from_interval(
         f"{kind}-beats-lsa",
         f"With the same steps, batches and search for a learning rate, {name} ends with a smaller gap than one "

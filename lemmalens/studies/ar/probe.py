@@ -58,6 +58,7 @@ def gap_section(subject: Subject, count: int, rng: np.random.Generator, seed: in
         )
     ]
     text = "A gap is the mean squared distance from the forecast of the true process, which is also the excess error."
+    rows: list[list[str | float]]
     rows = [["this model, sampled", str(gap)], ["least squares on the prompt", str(Interval.of_mean(least_squares))]]
     weights: list[Exhibit] = []
     try:

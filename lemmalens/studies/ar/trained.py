@@ -108,9 +108,7 @@ class Experiments:
         )
         text = "The 1/n rate is for one layer. Later layers can cancel the first one's error in estimating the noise."
         found.append(claims.never_passes(joint, seeds))
-        return Section(
-            "What does depth add?", text, found, [stack_exhibit(task, curve), table]
-        )
+        return Section("What does depth add?", text, found, [stack_exhibit(task, curve), table])
 
     def equal_budget(self) -> Section:
         task, sizes, seeds = self.tasks[0], self.sizes, self._seeds(self.sizes.budget_seeds + 1)

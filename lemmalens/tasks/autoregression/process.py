@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import AbstractDtype, Float
@@ -13,11 +14,14 @@ MAX_ORDER = 64
 # exp(-80) is far below extended precision, even after the polynomial factor that repeated roots add.
 _NEGLIGIBLE_LOG = 80
 
+if TYPE_CHECKING:
+    from typing import Annotated as Extended
+else:
 
-class Extended(AbstractDtype):
-    """The shape annotation for NumPy's long double, which jaxtyping's Float leaves out."""
+    class Extended(AbstractDtype):
+        """The shape annotation for NumPy's long double, which jaxtyping's Float leaves out."""
 
-    dtypes = "longdouble"
+        dtypes = "longdouble"
 
 
 @dataclass(frozen=True)
