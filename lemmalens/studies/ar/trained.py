@@ -11,7 +11,7 @@ from lemmalens.models.lsa import LinearAttention, lsa_for
 from lemmalens.models.lsa_fitting import GramData
 from lemmalens.probes.ar_coefficients import attention_by_lag
 from lemmalens.probes.subject import bind
-from lemmalens.reports.exhibits import Bars, Exhibit, Table
+from lemmalens.reports.exhibits import Bars, Exhibit, Role, Table
 from lemmalens.reports.report import Section
 from lemmalens.studies.ar import claims, jobs, probe, views
 from lemmalens.studies.ar.exact import label, stack_exhibit
@@ -40,7 +40,8 @@ class Experiments:
     layers: list[LinearAttention] = field(default_factory=list)
 
     def one_layer(self) -> Section:
-        seeds, runs, optima = self._seeds(self.sizes.seeds), [], [one_layer_optimum(task) for task in self.tasks]
+        runs: list[dict[str, Any]] = []
+        seeds, optima = self._seeds(self.sizes.seeds), [one_layer_optimum(task) for task in self.tasks]
         for task, optimum in zip(self.tasks, optima, strict=True):
             models = self._fit(task, 1, seeds, self.sizes.training_paths)
             self.layers.append(models[0])
@@ -71,10 +72,8 @@ class Experiments:
             for found, own in zip(gaps.values(), misses, strict=True):
                 found.append(Interval.of_mean(own))
         self.data["least_squares_on_prompt"] = gaps
-        bars = [
-            views.with_intervals(name, gaps[name], role)
-            for name, role in zip(gaps, ("trained", "baseline"), strict=True)
-        ]
+        roles: list[Role] = ["trained", "baseline"]
+        bars = [views.with_intervals(name, gaps[name], role) for name, role in zip(gaps, roles, strict=True)]
         text = (
             "Linear regression, in the claims above, knows the true coefficients. Fitted on the prompt alone it has "
             "a gap near p times the noise variance over n, against the LSA's 2v/n, so the LSA wins where the past "

@@ -8,7 +8,7 @@ import numpy as np
 
 from lemmalens.core.claims import Claim, Verdict
 from lemmalens.core.intervals import Interval
-from lemmalens.reports.exhibits import Lines, Role, Series, Table
+from lemmalens.reports.exhibits import Exhibit, Lines, Role, Series, Table
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.forecast.backtest import Backtest
 from lemmalens.studies.forecast.plan import BASELINE, LEARNED, MODELS, Plan
@@ -151,7 +151,7 @@ def _backtest_section(
     )
     columns = ["model", *(f"step {step}" for step in shown)]
     medians = [[MODELS[name], *(results[name]["median_absolute_error"][step - 1] for step in shown)] for name in scores]
-    exhibits = [
+    exhibits: list[Exhibit] = [
         Table(
             f"Root mean squared error over {len(plan.origins)} origins, with 95% intervals",
             "The intervals allow for dependence between origins. The verdicts pair the errors, so are sharper.",
@@ -191,7 +191,7 @@ def _forecast_section(series: TimeSeries, data: dict[str, Any]) -> Section:
         "The bands take the noise as Gaussian and the coefficients as known. In the backtest, the 95% band held "
         f"{coverage:.0%} of the real values."
     )
-    exhibits = [
+    exhibits: list[Exhibit] = [
         Lines(
             "The forecast",
             "The latest values, and what follows them.",
