@@ -53,7 +53,8 @@ def draw(exhibit: Lines | Bars | Heatmaps | Graph, pdf: bool) -> Drawing:
 def settings(**more: Any) -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_SETTINGS | more)
+        chosen: dict[Any, Any] = _SETTINGS | more
+        matplotlib.rcParams.update(chosen)
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
 
