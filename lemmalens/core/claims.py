@@ -86,6 +86,11 @@ class Claim:
         **evidence: Any,
     ) -> "Claim":
         """Verified if a check of the whole `domain` left `counterexample` at None; otherwise refuted."""
+        if counterexample is False or (isinstance(counterexample, list | tuple | dict | set) and not counterexample):
+            raise LemmaLensError(
+                f"The claim {id!r} has the counterexample {counterexample!r}, which could mean that there is none. "
+                'Pass None for none, or name it, as in {"input": []}.'
+            )
         evidence = {"domain": domain, "size": size, **evidence}
         if counterexample is not None:
             evidence["counterexample"] = counterexample
@@ -115,6 +120,10 @@ class Claim:
         """
         if above is None and below is None:
             raise LemmaLensError(f"The claim {id!r} needs a threshold: give `above`, `below` or both.")
+        if above is not None and below is not None and not above < below:
+            raise LemmaLensError(f"The claim {id!r} asks for a value above {above} and below {below}; swap them.")
+        if not isinstance(interval, Interval):
+            raise LemmaLensError(f"The claim {id!r} needs an Interval, such as Interval.of_mean(samples).")
         low, high = interval.low, interval.high
         evidence = {
             "estimate": interval.estimate,

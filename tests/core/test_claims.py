@@ -63,3 +63,12 @@ def test_the_interval_of_a_mean_covers_at_its_level():
 def test_too_few_or_broken_samples_decide_nothing(samples):
     claim = Claim.from_interval("c", "s", Interval.of_mean(samples), above=0, seeds=[], finding="f")
     assert claim.verdict == "inconclusive"
+
+
+def test_evidence_that_could_be_misread_is_refused():
+    with pytest.raises(LemmaLensError, match="Pass None"):
+        Claim.from_check("c", "s", counterexample=[], domain="d", size=1, finding="f")
+    with pytest.raises(LemmaLensError, match="swap"):
+        Claim.from_interval("c", "s", Interval(3, 2, 4, 9), above=5, below=1, seeds=[0], finding="f")
+    with pytest.raises(LemmaLensError, match="needs an Interval"):
+        Claim.from_interval("c", "s", (2, 4), above=1, seeds=[0], finding="f")

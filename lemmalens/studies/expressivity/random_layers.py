@@ -16,7 +16,7 @@ SOLVED_ABOVE = 0.9
 _SOURCE = "Zhong and Andreas, arXiv 2410.04368"
 _REGIMES: dict[str, tuple[str, Role]] = {
     "embeddings": ("embeddings trained", "trained"),
-    "everything": ("everything trained", "baseline"),
+    "everything": ("everything trained", "trained"),
     "no layers": ("no layers", "control"),
 }
 Results = list[dict[str, Any]]

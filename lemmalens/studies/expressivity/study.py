@@ -98,6 +98,7 @@ def expressivity(
     options = {"preset": preset, "seed": seed, "model": model, "automaton": automaton}
     options |= {"tokens": ",".join(map(str, tokens or ())) or None, "only": ",".join(only) or None}
     flags = [word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))]
+    about_model = [claim.id for section in sections for claim in section.claims if claim.id.endswith("-model")]
     return Report(
         "Expressivity",
         "Which published limits and constructions hold on real weights?",
@@ -105,9 +106,7 @@ def expressivity(
         command=shlex.join(["lemmalens", "study", "expressivity", *flags]),
         configuration={**options, **asdict(plan)},
         seeds=seeds if "random-layers" in chosen else [seed],
-        headline=[claim.id for section in sections for claim in section.claims if claim.id.endswith("-model")]
-        if model
-        else (),
+        headline=about_model if model and about_model else [section.claims[0].id for section in sections],
     )
 
 
