@@ -131,7 +131,7 @@ def _first_good_sites(tuning: np.ndarray, mean: Tensor, validation: Moments, gro
 
 @contextmanager
 def _untrained(model: Any, seed: int) -> Iterator[None]:
-    """Lend the model the weights that it might have started from. Swapping works on bridges, which cannot be copied."""
+    """Lend the model the weights that it might have started from. Swapping spares the memory of a second model."""
     generator = torch.Generator().manual_seed(seed)
     named = list(getattr(model, "original_model", model).named_parameters())
     trained = [weight.data for _, weight in named]

@@ -51,7 +51,8 @@ def load(
     """
     if device is not None:
         checked_device(device)
-    model = open_model(source, Settings(heads, activation, normalization, mask, attention_scale), tokenizer, bridge)
+    told = {"heads": heads, "activation": activation, "normalization": normalization, "mask": mask}
+    model = open_model(source, Settings.of({**told, "attention_scale": attention_scale}), tokenizer, bridge)
     for assumption in assumptions_of(model):
         warnings.warn(assumption, stacklevel=2)
     return model if device is None else move_to(model, device)

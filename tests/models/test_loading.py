@@ -1,6 +1,7 @@
 """Each format gives its original's outputs, and each bad file a refusal that names the fault."""
 
 import argparse
+import copy
 import json
 from pathlib import Path
 
@@ -189,6 +190,24 @@ class Tripwire:
 
     def __reduce__(self):
         return self.path.touch, ()
+
+
+def test_a_bridge_takes_lists_of_ids_as_our_own_models_do():
+    model, ids = ll.load(writers.gpt2(), bridge=True), TOKENS.tolist()
+    for found in (model(ids), model.run_with_cache(ids)[0], model.run_with_hooks(TOKENS.numpy())):
+        torch.testing.assert_close(found, model(TOKENS))
+    with pytest.raises(ll.LemmaLensError, match="outside the vocabulary"):
+        model([[10**6]])
+    twin = copy.deepcopy(model)
+    for weight in twin.parameters():
+        weight.data.zero_()
+    assert not twin(ids).any() and model(ids).any()
+
+
+@pytest.mark.parametrize("option", [{"heads": "2"}, {"heads": 1.5}, {"mask": ["full"]}, {"attention_scale": "1"}])
+def test_an_option_of_the_wrong_type(option):
+    with pytest.raises(ll.LemmaLensError, match=f"{next(iter(option))} must be"):
+        ll.load(writers.nanogpt().state_dict(), **option)
 
 
 def test_pickled_objects_are_refused_unopened_with_the_lines_that_export_them(tmp_path):

@@ -1,6 +1,7 @@
 """Hugging Face decoders. A GPT-2 becomes our own transformer; the others go through TransformerLens's bridge."""
 
 import copy
+import functools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -15,6 +17,7 @@ from torch import nn
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.core.progress import note
 from lemmalens.models.config import ACTIVATIONS
+from lemmalens.models.inputs import checked_inputs
 from lemmalens.models.loading.agreement import sample_of
 from lemmalens.models.loading.gpt2 import from_gpt2
 from lemmalens.models.loading.memory import require_room
@@ -158,7 +161,17 @@ def _bridged(source: Any) -> Any:
     except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
         raise LemmaLensError(f"TransformerLens's bridge cannot open a {architecture}: {_gist(error)}") from error
     model.metadata = {"source": {"format": f"{architecture} through TransformerLens's bridge"}}
+    for name in ("forward", "run_with_cache", "run_with_hooks"):
+        # Unlike a closure, a partial follows a deep copy of the model.
+        setattr(model, name, functools.partial(_run_on_ids, model, name))
     return model.eval()
+
+
+def _run_on_ids(model: Any, method: str, input: Any, *args: Any, **options: Any) -> Any:
+    """The bridge takes every list for text; our other models take token ids in any array."""
+    if isinstance(input, list | tuple | np.ndarray) and not any(isinstance(item, str) for item in input):
+        input = checked_inputs(input, model.cfg.d_vocab, None, next(model.parameters()))
+    return getattr(type(model), method)(model, input, *args, **options)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range
@@ -18,6 +19,7 @@ ACTIVATION_ALIASES = {
     "gelu_python": "gelu",
     "swish": "silu",
 }
+_TYPES = {"heads": (Integral, "a whole number"), "attention_scale": (Real, "a number"), "mask": (str, "text")}
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Settings:
     def of(cls, keywords: Mapping[str, Any]) -> "Settings":
         for name in keywords:
             require_choice("option", name, [field.name for field in dataclasses.fields(cls)])
+        for name, (kind, wanted) in _TYPES.items():
+            if (value := keywords.get(name)) is not None and not isinstance(value, kind):
+                raise LemmaLensError(f"{name} must be {wanted}, but is {value!r}.")
         return cls(**keywords)
 
     def given(self) -> dict[str, Any]:
