@@ -17,7 +17,7 @@ from lemmalens.probes.representations import Reading, Representations
 from lemmalens.probes.subject import bind
 from lemmalens.studies.mechanism import sections
 from lemmalens.studies.mechanism.circuit import circuit_claim
-from lemmalens.studies.mechanism.naming import HeadEvidence, naming_claim
+from lemmalens.studies.mechanism.naming import GroupEvidence, HeadEvidence, group_claim, naming_claim
 from lemmalens.studies.mechanism.representations import representation_claim
 from lemmalens.studies.mechanism.resemblance import resemblances
 from lemmalens.studies.mechanism.shares import share_interval
@@ -57,6 +57,23 @@ def test_a_head_with_the_pattern_and_no_effect_is_not_named(trained):
     claims, data, _ = probed(silenced)
     assert claims["head-induction"].evidence["tested"][0].excess.low > 0.5
     assert not claims["head-induction"].holds and data["named_heads"]["induction"] == []
+
+
+@pytest.mark.parametrize("strength", [10.0, 0.0])
+def test_heads_that_stand_in_for_one_another_are_named_together_if_they_matter(strength):
+    task = ll.task("reverse", n=4, v=3)
+    model = gpt2_for(task, 1, 12, 3, mask="full", d_mlp=0, normalization_type=None, tie_embeddings=False)
+    attn, eye = model.blocks[0].attn, torch.eye(3)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.zero_()
+        model.W_E[:3, :3] = attn.W_V[:, :3, :3] = model.W_U[3:6, :3] = eye
+        attn.W_O[:, :3, 3:6] = strength * eye
+    attn.hook_pattern.add_perma_hook(lambda pattern, hook: torch.eye(4).flip(0).expand_as(pattern))
+    claims, data, _ = probed(model, task, 64)
+    assert claims["head-fetch-value"].verdict == "inconclusive"
+    assert claims["heads-fetch-value"].verdict == ("measured" if strength else "refuted")
+    assert data["head_groups"] == {"fetch_value": ["0.0", "0.1", "0.2"] if strength else []}
 
 
 def test_a_previous_token_head_is_not_taken_for_an_induction_head():
@@ -128,6 +145,15 @@ def test_a_name_needs_all_three(excess, ablated, levelled, verdict):
     tested = [HeadEvidence((1, 3), around(excess), around(ablated), around(levelled), around(0))]
     claim = naming_claim("induction", tested, around(excess), 0.01, 0)
     assert claim.verdict == verdict and ("1.3" in claim.statement) == claim.holds
+
+
+def test_a_group_needs_all_three():
+    def verdict(*values):
+        return group_claim("induction", GroupEvidence([(0, 0), (0, 1)], *map(around, values)), 0.05, 0).verdict
+
+    assert verdict(0.8, 0.2, 0.2) == "measured"
+    assert verdict(0.335, 0.2, 0.2) == verdict(0.8, 0.05, 0.2) == "inconclusive"
+    assert verdict(0.1, 0.2, 0.2) == verdict(0.8, 0, 0.2) == verdict(0.335, 0.2, 0) == "refuted"
 
 
 def test_circuit_and_representation_claims_flip():

@@ -6,7 +6,7 @@ from lemmalens.probes.causes.experiments import Experiment, experiment, interven
 from lemmalens.probes.causes.metrics import Metric, logit_difference
 from lemmalens.probes.causes.patching import attribute_each_head, patch, patch_each_head
 from lemmalens.probes.causes.paths import patch_path
-from lemmalens.probes.causes.patterns import level_pattern, put_pattern
+from lemmalens.probes.causes.patterns import level_pattern, level_patterns, put_pattern
 from lemmalens.probes.causes.replacements import mean_outputs, outputs_on, resampled_outputs
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "find_circuit",
     "intervene",
     "level_pattern",
+    "level_patterns",
     "logit_difference",
     "mean_outputs",
     "outputs_on",

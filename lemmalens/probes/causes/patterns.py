@@ -1,6 +1,7 @@
 """Interventions on where a head attends, given a reference pattern by model position."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _FLOOR = 1e-12
 
 def put_pattern(experiment: Experiment, head: Any, reference: Any) -> Float[np.ndarray, " prompt"]:
     """The metric with `reference` [batch, query, key] in the place of the head's pattern. Rows of 0 keep its own."""
-    return _edit_pattern(experiment, head, reference, lambda own, wanted, visible: wanted)
+    return _edit_patterns(experiment, [head], reference, lambda own, wanted, visible: wanted)
 
 
 def level_pattern(experiment: Experiment, head: Any, reference: Any) -> Float[np.ndarray, " prompt"]:
@@ -26,7 +27,12 @@ def level_pattern(experiment: Experiment, head: Any, reference: Any) -> Float[np
 
     Proportions among those keys, and among the others, stay. So this removes the preference and nothing else.
     """
-    return _edit_pattern(experiment, head, reference, _levelled)
+    return level_patterns(experiment, [head], reference)
+
+
+def level_patterns(experiment: Experiment, heads: Sequence[Any], reference: Any) -> Float[np.ndarray, " prompt"]:
+    """`level_pattern` for several heads at once."""
+    return _edit_patterns(experiment, heads, reference, _levelled)
 
 
 def _levelled(own: Tensor, reference: Tensor, visible: Tensor) -> Tensor:
@@ -38,27 +44,29 @@ def _levelled(own: Tensor, reference: Tensor, visible: Tensor) -> Tensor:
     return levelled
 
 
-def _edit_pattern(
-    experiment: Experiment, head: Any, reference: Any, edit: Callable[[Tensor, Tensor, Tensor], Tensor]
+def _edit_patterns(
+    experiment: Experiment, heads: Sequence[Any], reference: Any, edit: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Float[np.ndarray, " prompt"]:
     require_one_stack(experiment.model, "Editing a pattern")
-    ((layer, index),) = checked_heads(experiment.model, [head])
-    reference = _checked_reference(experiment, reference)
-    allowed = torch.from_numpy(visible_keys(experiment.model, layer, experiment.length)).to(reference.device)
+    chosen, reference = checked_heads(experiment.model, heads), _checked_reference(experiment, reference)
+
+    def replace(pattern: Tensor, hook: Any, index: int, wanted: Tensor, visible: Tensor) -> Tensor:
+        own, edited = pattern[:, index], pattern.clone()
+        edited[:, index] = torch.where(wanted.any(-1, keepdim=True), edit(own, wanted, visible).to(own), own)
+        return edited
 
     def hooks_for(rows: slice) -> Hooks:
-        wanted, visible = reference[rows], allowed & experiment.real[rows, None]
-        if (wanted * ~visible).any():
-            raise LemmaLensError(
-                f"The reference attends to keys that are hidden from head {head_name((layer, index))}."
-            )
-
-        def replace(pattern: Tensor, hook: Any) -> Tensor:
-            own, edited = pattern[:, index], pattern.clone()
-            edited[:, index] = torch.where(wanted.any(-1, keepdim=True), edit(own, wanted, visible).to(own), own)
-            return edited
-
-        return [(f"blocks.{layer}.attn.hook_pattern", replace)]
+        hooks, wanted = [], reference[rows]
+        for layer, index in chosen:
+            allowed = torch.from_numpy(visible_keys(experiment.model, layer, experiment.length)).to(wanted.device)
+            visible = allowed & experiment.real[rows, None]
+            if (wanted * ~visible).any():
+                raise LemmaLensError(
+                    f"The reference attends to keys that are hidden from head {head_name((layer, index))}."
+                )
+            hook = partial(replace, index=index, wanted=wanted, visible=visible)
+            hooks.append((f"blocks.{layer}.attn.hook_pattern", hook))
+        return hooks
 
     return experiment.measure(hooks_for)
 

@@ -38,6 +38,16 @@ class HeadEvidence:
         return self.excess.low > LEAST_EXCESS and min(self.ablated.low, self.levelled.low) > least_rise
 
 
+@dataclass(frozen=True)
+class GroupEvidence:
+    """As `HeadEvidence`, for heads ablated or levelled all at once. `excess` is that of the weakest."""
+
+    heads: Sequence[Head]
+    excess: Interval
+    ablated: Interval
+    levelled: Interval
+
+
 def naming_section(trial: Trial, data: dict[str, Any]) -> Section:
     subject = trial.subject
     require_one_stack(subject.model, "Naming heads")
@@ -60,6 +70,10 @@ def naming_section(trial: Trial, data: dict[str, Any]) -> Section:
         claims.append(naming_claim(name, tested, ceiling, least_rise, trial.seed))
         data["named_heads"][name] = [head_name(one.head) for one in tested if one.agrees(least_rise)]
         rows += [_row(name, one, least_rise) for one in tested]
+        if not data["named_heads"][name] and len(group := _alike(trial, seen[name])) > 1:
+            together = _confirm_group(trial, group, reference, again[name], 1 - FALSE_NAMING_RATE / len(candidates))
+            claims.append(group_claim(name, together, least_rise, trial.seed))
+            data.setdefault("head_groups", {})[name] = claims[-1].evidence["heads"] if claims[-1].holds else []
     text = (
         f"Attention that looks like a pattern is a hint. A head is named only if, on {trial.count} prompts that played "
         "no part in choosing it, it attends by the pattern, the loss rises when its output is replaced by its mean, "
@@ -108,12 +122,32 @@ def naming_claim(
     return Claim.undecided(
         id,
         statement,
-        would_decide="More prompts; or, if heads stand in for one another, ablating them together.",
+        would_decide="More prompts. Heads that stand in for one another are tested together, in a claim of their own.",
         finding="Pattern and intervention do not both confirm a head. "
         + (findings or f"The best excess is {ceiling}."),
         heads=[],
         **evidence,
     )
+
+
+def group_claim(pattern: str, group: GroupEvidence, least_rise: float, seed: int) -> Claim:
+    """Heads that stand in for one another each cost little to ablate. This does not show that every one is used."""
+    names = [head_name(head) for head in sorted(group.heads)]
+    listed = f"heads {', '.join(names[:-1])} and {names[-1]}" if len(names) <= 12 else f"{len(names)} heads"
+    statement = (
+        f"On this task, {listed} together act as {pattern.replace('_', '-')} heads: each one's attention on that "
+        f"pattern's keys is more than {LEAST_EXCESS:.0%} of the way from chance to all of it, and the loss rises by "
+        f"more than {least_rise:.2g} both when all are ablated and when that preference is levelled in all."
+    )
+    finding = (
+        f"The least excess is {group.excess}. Ablating them together adds {group.ablated} to the loss, and levelling "
+        f"{group.levelled}. Not every one of them need be used."
+    )
+    tests = [(group.excess, LEAST_EXCESS), (group.ablated, least_rise), (group.levelled, least_rise)]
+    # A test that fails decides before one that is open, and that before one that passes.
+    interval, least = min(tests, key=lambda test: (test[0].high > test[1], test[0].low > test[1]))
+    id = claim_id("heads", pattern)
+    return Claim.from_interval(id, statement, interval, above=least, seeds=[seed], finding=finding, heads=names)
 
 
 def claim_id(kind: str, name: str) -> str:
@@ -132,10 +166,31 @@ def _candidates(trial: Trial, resemblance: Resemblance) -> list[Head]:
     return list(dict.fromkeys([*clearest, *alike[: 1 if trial.runs < 16 else 3]]))
 
 
+def _alike(trial: Trial, resemblance: Resemblance) -> list[Head]:
+    """The heads that clearly look the part; one that only just does would leave the group undecided."""
+    return [head for head in all_heads(trial.subject.model) if resemblance.excess(head, 0.999).low > LEAST_EXCESS]
+
+
+def _visible_part(experiment: causes.Experiment, heads: Sequence[Head], reference: np.ndarray) -> np.ndarray:
+    visible = reference * np.all([visible_keys(experiment.model, layer, experiment.length) for layer, _ in heads], 0)
+    return visible / np.maximum(visible.sum(-1, keepdims=True), 1e-30)
+
+
+def _confirm_group(
+    trial: Trial, heads: Sequence[Head], reference: np.ndarray, resemblance: Resemblance, level: float
+) -> GroupEvidence:
+    experiment = trial.confirmation.experiment
+    excess = min((resemblance.excess(head, level) for head in heads), key=lambda interval: interval.low)
+    losses = (
+        causes.patch(experiment, heads, trial.means),
+        causes.level_patterns(experiment, heads, _visible_part(experiment, heads, reference)),
+    )
+    return GroupEvidence(heads, excess, *(Interval.of_mean(x - trial.confirmation.losses, level) for x in losses))
+
+
 def _confirm(trial: Trial, head: Head, reference: np.ndarray, excess: Interval) -> HeadEvidence:
     experiment = trial.confirmation.experiment
-    visible = reference * visible_keys(experiment.model, head[0], experiment.length)
-    visible /= np.maximum(visible.sum(-1, keepdims=True), 1e-30)
+    visible = _visible_part(experiment, [head], reference)
     losses = (
         causes.patch(experiment, [head], trial.means),
         causes.level_pattern(experiment, head, visible),
