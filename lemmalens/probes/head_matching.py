@@ -1,14 +1,16 @@
 """Pair a model's heads with a construction's, by where they attend on the same prompts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.optimize import linear_sum_assignment
 
 from lemmalens.probes.attention import PatternsOf, attention_maps, head_scores
 from lemmalens.probes.subject import Subject
 from lemmalens.tasks.base import Batch
+
+_EVEN_WITHIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -18,20 +20,34 @@ class Matching:
     pairs: dict[str, str]
     excess: Float[np.ndarray, "prompt pair"]
     unmatched: int = 0  # heads of the construction left over when the model has fewer
+    even: tuple[str, ...] = ()  # heads of the construction that prefer no key, and so were not matched
 
 
 def match_heads(subject: Subject, construction: Subject, batch: Batch, seed: int = 0) -> tuple[Matching, Matching]:
     """The best one-to-one matching, and the same search against the construction's rows with their keys shuffled.
 
-    Pairs are chosen on the first half of the prompts and scored on the second.
+    Pairs are chosen on the first half of the prompts and scored on the second. A head that attends evenly is left
+    out: it is its own control, so not even an exact copy of it could lead.
     """
-    rng = np.random.default_rng(seed)
+    rng, even = np.random.default_rng(seed), _even_heads(construction, batch[: len(batch) // 2])
+
+    def selective(part: Batch) -> dict[str, np.ndarray]:
+        return {name: pattern for name, pattern in _patterns(construction, part).items() if name not in even}
 
     def shuffled(part: Batch) -> dict[str, np.ndarray]:
-        return {name: _shuffle_keys(pattern, rng) for name, pattern in _patterns(construction, part).items()}
+        return {name: _shuffle_keys(pattern, rng) for name, pattern in selective(part).items()}
 
-    matching = _best_matching(subject, batch, lambda part: _patterns(construction, part))
-    return matching, _best_matching(subject, batch, shuffled)
+    return replace(_best_matching(subject, batch, selective), even=even), _best_matching(subject, batch, shuffled)
+
+
+def _even_heads(construction: Subject, batch: Batch) -> tuple[str, ...]:
+    even: dict[str, bool] = {}
+    for part in construction.chunks(batch):
+        for name, pattern in _patterns(construction, part).items():
+            peak = pattern.max(-1, keepdims=True)
+            spread = np.where(_shuffled_keys(pattern), peak - pattern, 0)
+            even[name] = even.get(name, True) and bool((spread <= _EVEN_WITHIN * peak).all())
+    return tuple(name for name in even if even[name])
 
 
 def _patterns(construction: Subject, batch: Batch) -> dict[str, np.ndarray]:
@@ -48,11 +64,14 @@ def _patterns(construction: Subject, batch: Batch) -> dict[str, np.ndarray]:
 
 
 def _shuffle_keys(pattern: Float[np.ndarray, "batch q k"], rng: np.random.Generator) -> Float[np.ndarray, "batch q k"]:
-    """A causal pattern stays causal."""
-    order = rng.random(pattern.shape)
-    if not np.triu(pattern, 1).any():
-        order += 2 * np.triu(np.ones(pattern.shape[1:]), 1)
+    order = rng.random(pattern.shape) + 2 * ~_shuffled_keys(pattern)
     return np.take_along_axis(pattern, order.argsort(-1), axis=-1)
+
+
+def _shuffled_keys(pattern: Float[np.ndarray, "batch q k"]) -> Bool[np.ndarray, "q k"]:
+    """A causal pattern stays causal."""
+    every = np.ones(pattern.shape[1:], dtype=bool)
+    return every if np.triu(pattern, 1).any() else np.tril(every)
 
 
 def _best_matching(subject: Subject, batch: Batch, patterns: PatternsOf) -> Matching:

@@ -57,6 +57,7 @@ def test_a_trained_model_is_near_bayes_and_has_its_heads_named(counting):
     assert all(report.claim(id).holds for id in ("beats-chance", "near-bayes", "follows"))
     assert report.claim("follows").evidence["predictor"] == "bayes"
     assert report.data["named_heads"] == {"previous_token": ["0.0"], "induction": ["1.0"]}
+    assert report.headline == ["near-bayes", "follows", "head-previous-token", "head-induction"]
     assert report.data["implied_kernel"]["total_variation"] < 0.03
     assert sorted(report.data["construction_heads"].values()) == ["0.0", "1.0"]
 
@@ -84,6 +85,25 @@ def test_the_compiled_counting_predictor_is_bayes_and_matches_itself(counting):
     report = ll.probe(counting, STREAM, prompts=128, construction=counting)
     assert report.data["divergence"]["bayes"] < 1e-6 and "probability of the answer '1'" in report.warnings[0]
     assert report.claim("attends-like-construction").holds
+
+
+def test_a_head_that_attends_evenly_does_not_stop_a_construction_matching_itself():
+    model, task = ll.compile("reverse", vocab={"0", "1", "2"}, max_len=5, check=False), ll.task("reverse", n=5, v=3)
+    report = ll.probe(model, task, prompts=128, construction=model, causes=False)
+    assert report.claim("attends-like-construction").holds and report.data["construction_heads"] == {"2.0": "2.0"}
+    untrained = ll.probe(gpt2_for(task, mask="full"), task, prompts=64, construction=model)
+    assert list(untrained.data["construction_heads"]) == ["2.0"] and untrained.headline[0] == "beats-chance"
+
+
+def test_warnings_tell_overconfidence_and_a_causal_mask_from_plain_failure():
+    model = ll.load(TRAINED)
+    model.ln_final.w.data *= 30
+    report = ll.probe(model, STREAM, prompts=200)
+    assert not report.data["beats_chance"] and len(report.warnings) == 1 and "confidence" in report.warnings[0]
+    task = ll.task("reverse", n=4, v=2)
+    for mask in ("causal", "full"):
+        warnings = ll.probe(gpt2_for(task, mask=mask), task, prompts=16, causes=False).warnings
+        assert any("lemmalens limits" in warning for warning in warnings) == (mask == "causal")
 
 
 def test_each_claim_flips_with_its_evidence():

@@ -60,7 +60,7 @@ def construction_section(
         return [Section(title, "Heads can be matched only if both models have softmax attention.")]
     matching, control = match_heads(subject, construction, batch, seed)
     if not matching.pairs:
-        return [Section(title, "No head of the construction attends to the prompt.")]
+        return [Section(title, "No head of the construction prefers some of the prompt's positions to others.")]
     data["construction_heads"] = matching.pairs
     labels = construction.head_labels
     rows = []
@@ -75,9 +75,13 @@ def construction_section(
         ["construction's head", "computes", "model's head", "match", "shuffled control"],
         rows,
     )
-    text = "The model has fewer heads than the construction, so some are left without a partner."
+    notes = []
+    if matching.unmatched:
+        notes.append("The model has fewer heads than the construction, so some are left without a partner.")
+    if matching.even:
+        notes.append(f"Left out, as even attention cannot be told from chance: {', '.join(matching.even)}.")
     claim = matching_claim(matching.excess, control.excess, seed)
-    return [Section(title, text if matching.unmatched else "", [claim], [table])]
+    return [Section(title, " ".join(notes), [claim], [table])]
 
 
 def _data(scores: Mapping[str, HeadScores]) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def _by_position(subject: Subject, found: Behaviour, in_nats: bool) -> list[Exhi
     exhibits: list[Exhibit] = [
         Lines(
             "Loss by position",
-            "A model that learns from its prompt has a falling loss. The band is the model's 95% interval.",
+            "Look for where the model parts from the best predictor. The band is the model's 95% interval.",
             [series(name, tally, name == MODEL) for name, tally in shown.items() if np.isfinite(tally.mean)],
             "position",
             "loss (nats)" if in_nats else "squared error",

@@ -65,8 +65,8 @@ def follows_claim(divergences: Mapping[str, np.ndarray], seed: int) -> Claim:
         leads[rival],
         above=0,
         seeds=[seed],
-        finding=f"Its divergence from {nearest} is {divergences[nearest][half:].mean():.3g}; that from the closest "
-        f"rival, {rival}, is larger by {leads[rival]}.",
+        finding=f"On the half of the prompts that did not choose it, the divergence from {nearest} is "
+        f"{divergences[nearest][half:].mean():.3g}; that from the closest rival, {rival}, is larger by {leads[rival]}.",
         predictor=nearest,
     )
 
@@ -75,10 +75,11 @@ def matching_claim(matched: np.ndarray, control: np.ndarray, seed: int) -> Claim
     """Both are [prompt, pair]. The weakest pair decides, so that one good match cannot carry the rest."""
     leads = [Interval.of_mean(ours - shuffled) for ours, shuffled in zip(matched.T, control.T, strict=True)]
     weakest = min(leads, key=lambda lead: lead.low)
+    who = f"Each of {len(leads)} heads" if len(leads) > 1 else "One head"
     return Claim.from_interval(
         "attends-like-construction",
-        f"Each of {len(leads)} heads of the construction has its own head in the model whose attention matches it, by "
-        f"more than {_MATCH_MARGIN} above a shuffled control.",
+        f"{who} of the construction has its own head in the model whose attention matches it, by more than "
+        f"{_MATCH_MARGIN} above a shuffled control.",
         weakest,
         above=_MATCH_MARGIN,
         seeds=[seed],

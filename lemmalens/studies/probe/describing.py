@@ -3,16 +3,23 @@
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lemmalens.core.documents import plain
 from lemmalens.models.loading.settings import flag
+from lemmalens.probes.behaviour import CHANCE, MODEL
 from lemmalens.probes.subject import Subject
 from lemmalens.probes.vocabulary import AUTO, Encoding, Token
+from lemmalens.reports.report import Section
 from lemmalens.studies.loading import assumptions_of
-from lemmalens.tasks.base import Task
+from lemmalens.tasks.base import Batch, Task
+
+_HEADLINE_CLAIMS = 4
+_CLEAR_LEAD_IN_ACCURACY = 0.1
 
 
 def name_of(model: Any) -> str:
@@ -69,7 +76,20 @@ def configuration(model: Any, subject: Subject, prompts: int) -> dict[str, Any]:
     }
 
 
-def warnings_about(subject: Subject, data: Mapping[str, Any]) -> list[str]:
+def headline(sections: Sequence[Section], data: Mapping[str, Any]) -> list[str]:
+    """How well the model does, then the heads that were found, or failing that those that were looked for."""
+    claims = {claim.id: claim for section in sections for claim in section.claims}
+    # With only Bayes and uniform to choose from, the nearer one says little.
+    follows = ["follows"] if len(data["divergence"]) > 2 else []
+    behaviour = [id for id in ("near-bayes", "near-best-layer", *follows) if id in claims][:2]
+    if not (data["beats_chance"] and behaviour):
+        behaviour.insert(0, "beats-chance")
+    heads = [id for id in claims if id.startswith(("head-", "heads-"))]
+    found = [id for id in (*heads, "circuit") if id in claims and claims[id].holds]
+    return [*behaviour, *(found or heads[:1])][:_HEADLINE_CLAIMS]
+
+
+def warnings_about(subject: Subject, batch: Batch, data: Mapping[str, Any]) -> list[str]:
     found = [*assumptions_of(subject.model), *subject.vocabulary.assumptions]
     trained_on = getattr(subject.model, "metadata", {}).get("task")
     probed_on = {"name": subject.task.name, "parameters": plain(subject.task.parameters())}
@@ -81,4 +101,22 @@ def warnings_about(subject: Subject, data: Mapping[str, Any]) -> list[str]:
             f"The model gives only {data['answer_mass']:.0%} of its probability to the task's answers; check --tokens, "
             "--bos and --separator."
         )
+    accuracy = data["accuracy"]
+    if not data["beats_chance"] and accuracy.get(MODEL, 0) > accuracy.get(CHANCE, 1) + _CLEAR_LEAD_IN_ACCURACY:
+        found.append(
+            f"The model is right {accuracy[MODEL]:.0%} of the time and chance {accuracy[CHANCE]:.0%}. It does not beat "
+            "chance on loss, which also counts how well its confidence fits."
+        )
+    if _needs_later_positions(subject, batch):
+        found.append(
+            "The model is causal, and a reference pattern of the task reads later positions, so Bayes may be out of "
+            "its reach; `lemmalens limits` gives the best that a causal model can do."
+        )
     return found
+
+
+def _needs_later_positions(subject: Subject, batch: Batch) -> bool:
+    one_stack = subject.attention_layers[:1] == ["blocks.0.attn"]
+    if not one_stack or getattr(subject.model.cfg, "mask", "causal") != "causal":
+        return False
+    return any(np.triu(pattern, 1).any() for pattern in subject.task.patterns(batch[:8]).values())

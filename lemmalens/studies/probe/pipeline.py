@@ -78,13 +78,14 @@ def probe(
     options |= {"construction": construction, "no_causes": not causes, "seed": seed}
     return Report(
         title=f"{describing.name_of(model)} on {task.name}",
-        question="Which predictor does this model follow on the task, and which of its heads does the work?",
+        question="Which predictor does this model follow on the task, and which of its heads do the work?",
         sections=[first, *by_step, *others],
         command=describing.command_line(model, task, encoding, patterns or {}, options),
         configuration=describing.configuration(model, subject, len(batch)),
         seeds=[seed],
         data=data,
-        warnings=describing.warnings_about(subject, data),
+        warnings=describing.warnings_about(subject, batch, data),
+        headline=describing.headline([first, *others], data),
         timings={"seconds": time.perf_counter() - started},
     )
 
