@@ -14,6 +14,7 @@ _NAMES = {
     "core.claims": ["Claim", "Verdict"],
     "core.errors": ["LemmaLensError"],
     "core.intervals": ["Interval"],
+    "probes.toolbox": ["causes"],
     "probes.vocabulary": ["Encoding"],
     "reports.comparison": ["compare"],
     "reports.exhibits": [
