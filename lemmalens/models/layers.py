@@ -67,7 +67,7 @@ class LayerNorm(nn.Module):
         x = x - x.mean(-1, keepdim=True)
         scale = self.hook_scale((x.square().mean(-1, keepdim=True) + self.eps).sqrt())
         x = self.hook_normalized(x / scale)
-        return x if self.w is None else x * self.w + self.b
+        return x if self.w is None or self.b is None else x * self.w + self.b
 
 
 def norm(cfg: TransformerConfig) -> nn.Module:
