@@ -42,7 +42,7 @@ def collapse_claim(
         below=_SHRINKS_TO,
         seeds=[seed],
         finding=f"The geometric mean of the ratio of the two distances is {ratio}.",
-        source=f"A finite test of {BARBERO}, Theorem 4.2",
+        source=specimen.source(f"A finite test of {BARBERO}, Theorem 4.2"),
     )
 
 

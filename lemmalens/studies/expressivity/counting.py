@@ -31,7 +31,7 @@ def counting_claim(specimen: Specimen, bos: bool = False) -> Claim:
         domain=f"every prompt of up to {_LONGEST} tokens from the ids {', '.join(map(str, symbols))}",
         size=count,
         finding=f"Over all {count} prompts of up to {_LONGEST} tokens, the largest difference is {largest:.2g}.",
-        source=None if bos else BARBERO,
+        source=None if bos or getattr(specimen.model.cfg, "mask", None) != "full" else specimen.source(BARBERO),
     )
 
 

@@ -29,6 +29,10 @@ class Specimen:
     def prompts(self, count: int, length: int, rng: np.random.Generator) -> Int[np.ndarray, "batch pos"]:
         return rng.choice(self.tokens, (count, length))
 
+    def source(self, citation: str) -> str | None:
+        """A paper is credited only for models that meet its assumption, lest a refutation seem to be of the paper."""
+        return citation if getattr(self.model.cfg, "positional", "unknown") is None else None
+
     def longest(self, wanted: int) -> int:
         return min(wanted, self.model.cfg.n_ctx)
 
