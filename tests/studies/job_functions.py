@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def sample_task(task):
     made = ll.task(task)
     inputs = made.sample(2, np.random.default_rng(0)).inputs
     return {"task": task, "inputs": inputs, "file": inspect.getfile(type(made))}
+
+
+def has_imported(module):
+    return {"imported": module in sys.modules, "pid": os.getpid()}
 
 
 def thread_counts():

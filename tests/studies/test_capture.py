@@ -88,11 +88,28 @@ def test_verdicts_follow_the_counts(exponent, budget, verdicts):
     assert all("6,400" in claim.statement + claim.finding for claim in report.claims)
 
 
+def test_seeds_that_never_solve_the_first_size_decide_nothing():
+    evidence = evidence_of(counts(0), counts(0))
+    runs = {seed: {**run, "later": []} for seed, run in evidence.runs.items()}
+    for claim in report_on([dataclasses.replace(evidence, runs=runs)], PRESETS["full"]).claims:
+        assert claim.verdict == "inconclusive" and "None of 8 seeds solved the first size" in claim.finding
+
+
 def test_a_task_that_gets_easier_is_flagged():
     evidence = evidence_of(counts(0), counts(0))
     assert not report_on([evidence], PRESETS["full"]).warnings
     assert report_on([dataclasses.replace(evidence, constant_accuracy=[0.1] * 6 + [0.97])], PRESETS["full"]).warnings
     assert best_constant_accuracy(ll.task("majority", n=2), 0) == pytest.approx(0.75, abs=0.05)
+
+
+def test_the_answer_leaves_out_a_task_that_gets_easier():
+    flat, steep, stuck = (evidence_of(*censored(counts(k), budget)) for k, budget in ((0, 6400), (1, 6400), (0, 10)))
+    easier = dataclasses.replace(
+        flat, experiment=Experiment("sort-distinct", tuple(SIZES)), constant_accuracy=[0.1] * 6 + [0.5]
+    )
+    assert report_on([easier, steep], PRESETS["full"]).headline == ["induction-growth"]
+    assert report_on([easier, stuck], PRESETS["full"]).headline == ["induction-reach", "induction-growth"]
+    assert report_on([easier], PRESETS["full"]).headline == ["sort-distinct-reach"]
 
 
 def test_a_pass_on_validation_prompts_must_be_confirmed_on_test_prompts():
@@ -124,6 +141,7 @@ def test_the_command_runs_and_its_report_names_the_line_that_repeats_it(cli):
         ("induction n=8", "--sizes"),
         ("induction --sizes 8,4000", "longest prompt"),
         ("induction --size-parameter v", "vocabulary is fixed"),
+        ("induction --size-parameter size", "grows with --size-parameter"),
         ("ar", "numbers for answers"),
         ("--error 0", "between 0 and 1"),
     ],

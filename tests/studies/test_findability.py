@@ -22,6 +22,7 @@ from tracr.rasp import rasp
 so_far = rasp.Select(rasp.indices, rasp.indices, rasp.Comparison.LEQ)
 share = rasp.numerical(rasp.Aggregate(so_far, rasp.numerical(rasp.Map(lambda x: x == 1, rasp.tokens)), default=0))
 inverse = rasp.Map(lambda x: 6 // x, rasp.tokens)
+following = rasp.Aggregate(rasp.Select(rasp.indices, rasp.indices, lambda key, query: key == query + 1), rasp.tokens)
 
 
 def plus(amount=1):
@@ -135,9 +136,19 @@ def test_the_command_takes_a_users_program_and_its_report_names_the_line_that_re
     report = ll.Report.load("runs/findability")
     assert report.claim("plus-2-expressible").verdict == "verified"
     assert report.claim("plus-2-found-roomier").verdict == "inconclusive"
+    assert report.headline[0] == "plus-2-expressible" and report.headline[1].startswith("plus-2-found-")
+    assert not report.warnings
     assert 0 not in report.seeds, "seed 0 chose the learning rate"
     again = cli("", *shlex.split(report.command)[1:], "--out", "again", "--json")
     assert again.json["programs"] == first.json["programs"]
+
+
+def test_a_mask_that_empties_the_program_is_flagged(cli):
+    Path("own.py").write_text(PROGRAMS)
+    budget = "--seeds 1 --steps 1 --recovery-steps 1 --rates 0.01"
+    cli(f"study findability own.py:following --vocab 1,2 --sizes 2 --architecture decoder {budget}")
+    constant, masked = ll.Report.load("runs/findability").warnings
+    assert "fixed answer is right on 100%" in constant and "mask changes the answers" in masked
 
 
 def test_a_sweep_trains_on_a_program(cli):

@@ -40,6 +40,12 @@ def test_serial_pool_and_store_give_the_same_numbers(tmp_path):
     assert encode(Runner(store=tmp_path).map(jobs.draw, seeds(5))) == encode(serial)
 
 
+def test_warmed_workers_import_ahead_of_their_jobs_and_stop_with_the_block():
+    with Runner(2).warmed_up("tabnanny", "no_such_module") as runner:
+        [found] = runner.map(jobs.has_imported, [{"module": "tabnanny"}])
+    assert found["imported"] and not psutil.pid_exists(found["pid"])
+
+
 def test_a_job_gets_one_thread_and_the_caller_keeps_its_own():
     import torch
 

@@ -104,6 +104,11 @@ def test_every_fault_is_reported_at_once_with_its_key_and_the_nearest_name(cli):
         ('seeds = true\n[task]\nname = "parity"', "Give a count"),
         ('[task]\nname = "parity"\nn = []', "empty"),
         ('[task]\nname = "ar"\nphi = [0.5, -0.3]', r"write \[\[0.5, -0.3\]\] for one"),
+        ('[task]\nname = "parity"\n[claim]\nmetric = "loss"\nabove = 2\nbelow = 1', "No value is above 2 and below 1"),
+        ('[task]\nname = "parity"\n[claim]\nmetric = "loss"\nabove = 1\nbelow = 1.0', "make above the smaller"),
+        ('[task]\nname = "parity"\n[claim]\nmetric = "accuracy"\nabove = 90', "from 0 to 1"),
+        ('[task]\nname = "ar"\n[claim]\nmetric = "accuracy"\nabove = 0.9', "classes for answers"),
+        ('[task]\nprogram = "parity"\nmax_len = 2\n[claim]\nmetric = "excess"\nbelow = 1', "known Bayes predictor"),
         ('[task]\nname = "missing.py:Task"', "no file"),
         ('[task]\nname = "parity"\n[training]\nlearning_rate = nan', "learning rate"),
         ('[task]\nname = "parity"\n[model]\nkind = "lsa"', "lsa on parity"),
@@ -153,3 +158,10 @@ def test_a_claim_follows_the_scores_and_needs_every_seed(scores, verdict):
     outcomes = [Outcome({"diverged": score is None, "accuracy": score}, None, 0.0, False) for score in scores]
     cell = Cell({"training.steps": 10}, dict(enumerate(outcomes)))
     assert target_claim("c", cell, "layers=1", Target("accuracy", above=0.9)).verdict == verdict
+
+
+@pytest.mark.parametrize(("prompts", "verdict"), [(5, "inconclusive"), (1000, "measured")])
+def test_perfect_scores_on_few_prompts_do_not_make_a_claim(prompts, verdict):
+    outcomes = {seed: Outcome({"diverged": False, "accuracy": 1.0}, None, 0.0, False) for seed in range(3)}
+    cell = Cell({"training.steps": 10}, outcomes, prompts)
+    assert target_claim("c", cell, "layers=1", Target("accuracy", above=0.99)).verdict == verdict

@@ -27,6 +27,8 @@ def growth_claim(id: str, evidence: Evidence, growth: Growth, plan: Plan) -> Cla
     high = evidence.bounds("high")
     censored = int(np.isinf(high).sum())
     budget = f"{censored} of {high.size} runs were censored at the budget of {plan.steps * BATCH_SIZE:,} samples."
+    if not evidence.started:
+        budget = _none_started(evidence, plan)
     if growth.origin > sizes[0]:
         budget += f" Most runs needed no extra sample up to {name}={growth.origin:g}, so growth counts from there."
     if growth.lacks:
@@ -51,19 +53,27 @@ def reach_claim(id: str, evidence: Evidence, plan: Plan) -> Claim:
     """Censored runs seldom rule a logarithm out, as its constant is free; this claim is the one that they decide."""
     sizes, name = evidence.experiment.sizes, evidence.experiment.size_parameter
     needed = evidence.bounds("high")[:, -1]
-    reached = needed[np.isfinite(needed)]
+    reached = np.sort(needed[np.isfinite(needed)])
     share = Interval.of_share(len(reached), len(needed))
     statement = (
         f"On {evidence.experiment.task}, more than half of the models trained at {name}={sizes[0]} get the error "
         f"below {plan.error:g} at {name}={sizes[-1]} within {plan.steps * BATCH_SIZE:,} extra samples."
     )
+    if not evidence.started:
+        needs = "A larger --first-steps, or a larger model."
+        return Claim.undecided(id, statement, would_decide=needs, finding=_none_started(evidence, plan))
     finding = f"{len(reached)} of {len(needed)} did (95% interval {share.low:.0%} to {share.high:.0%})"
-    finding += f", with {reached.min():,.0f} to {reached.max():,.0f} samples." if len(reached) else "."
+    extremes = " to ".join(f"{count:,.0f}" for count in sorted({*reached[:1], *reached[-1:]}))
+    finding += f", with {extremes} samples." if len(reached) else "."
     if len(reached) < len(needed):
         finding += " This says nothing of larger budgets or other models."
     if unsolved := len(evidence.runs) - len(needed):
         finding += f" {unsolved} of {len(evidence.runs)} seeds never solved the first size and are left out."
     return Claim.from_interval(id, statement, share, above=0.5, seeds=evidence.started, finding=finding)
+
+
+def _none_started(evidence: Evidence, plan: Plan) -> str:
+    return f"None of {len(evidence.runs)} seeds solved the first size within {plan.first_steps * BATCH_SIZE:,} samples."
 
 
 def _exponent_in_words(exponent: Interval) -> str:

@@ -36,7 +36,12 @@ class Experiment:
         require_range("The number of sizes", len(self.sizes), 2, MAX_SIZES)
         if self.sizes[0] < 1 or list(self.sizes) != sorted(set(self.sizes)):
             raise LemmaLensError("The sizes must be positive and rising, such as 8,16,32,64.")
-        tasks = [self.at(size) for size in self.sizes]
+        try:
+            tasks = [self.at(size) for size in self.sizes]
+        except LemmaLensError as error:
+            if f"parameter {self.size_parameter!r}" not in str(error):
+                raise
+            raise LemmaLensError(f"{error} Name the one that grows with --size-parameter.") from error
         if tasks[0].answers is None:
             raise LemmaLensError(f"{self.task} has numbers for answers; capture counts wrong classes.")
         if len({(task.symbols, task.d_input, task.answers) for task in tasks}) > 1:

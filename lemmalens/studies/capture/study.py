@@ -1,11 +1,8 @@
 """`study capture`: train at one size, count the extra samples at larger ones, and test how they grow."""
 
 import dataclasses
-import shlex
-import time
-from pathlib import Path
-from typing import Any
 
+from lemmalens.core.claims import Verdict
 from lemmalens.reports.exhibits import Formula
 from lemmalens.reports.report import Report, Section
 from lemmalens.studies.capture.claims import growth_claim, reach_claim
@@ -13,35 +10,11 @@ from lemmalens.studies.capture.evidence import Evidence, gather
 from lemmalens.studies.capture.exhibits import growth_chart, size_table
 from lemmalens.studies.capture.growth import THRESHOLD, Growth, fit_growth
 from lemmalens.studies.capture.plan import PRESETS, Experiment, Plan
-from lemmalens.studies.capture.presets import changed, options, spelled
 from lemmalens.studies.capture.reaching import BATCH_SIZE
-from lemmalens.studies.jobs import Runner
+from lemmalens.studies.planned import PlannedStudy, options, spelled
 
 # A fall of this much in the error of a constant answer earns a warning.
 _EASIER = 0.1
-
-
-def capture(
-    experiment: Experiment | None = None,
-    *,
-    preset: str = "quick",
-    seed: int = 0,
-    workers: int = 1,
-    scheduler: str | None = None,
-    out: Path | None = None,
-    **changes: Any,
-) -> Report:
-    """The preset's experiments, or the given one. `changes` replace fields of the `Plan`; `out` lets a run resume."""
-    started, runner = time.monotonic(), Runner(workers, scheduler)
-    plan = changed(PRESETS, preset, **changes, experiments=experiment and (experiment,))
-    plan.check()
-    with runner.storing_in(out):
-        found = [gather(each, plan, seed, runner) for each in plan.experiments]
-    report = report_on(found, plan)
-    words = [*(_words(experiment) if experiment else []), *options(preset=preset, seed=seed, **changes)]
-    report.command = shlex.join(["lemmalens", "study", "capture", *words])
-    report.timings["seconds"] = time.monotonic() - started
-    return report
 
 
 def report_on(found: list[Evidence], plan: Plan) -> Report:
@@ -68,8 +41,26 @@ def report_on(found: list[Evidence], plan: Plan) -> Report:
             }
         )
         report.warnings += _warnings(evidence, plan)
+    report.headline = _headline(found, report.sections, plan)
     report.sections.append(_method(plan))
     return report
+
+
+def _headline(found: list[Evidence], sections: list[Section], plan: Plan) -> list[str]:
+    """Each task's growth where that is decided, or else its reach; then one growth claim that stays open.
+
+    A task that gets easier with size says little about capture: alone it gives its reach, and otherwise nothing.
+    """
+    fair = [section.claims for each, section in zip(found, sections, strict=True) if not _gets_easier(each, plan)]
+    if not fair:
+        return [section.claims[1].id for section in sections]
+    undecided = [growth.id for growth, _ in fair if growth.verdict is Verdict.INCONCLUSIVE]
+    return [reach.id if growth.id in undecided else growth.id for growth, reach in fair] + undecided[:1]
+
+
+def _gets_easier(evidence: Evidence, plan: Plan) -> bool:
+    first, *_, last = (1 - accuracy for accuracy in evidence.constant_accuracy)
+    return last < max(first - _EASIER, 2 * plan.error)
 
 
 def _section(evidence: Evidence, growth: Growth, plan: Plan) -> Section:
@@ -104,8 +95,8 @@ def _method(plan: Plan) -> Section:
 
 def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
     task, warnings = evidence.experiment.task, []
-    first, *_, last = (1 - accuracy for accuracy in evidence.constant_accuracy)
-    if last < max(first - _EASIER, 2 * plan.error):
+    if _gets_easier(evidence, plan):
+        first, *_, last = (1 - accuracy for accuracy in evidence.constant_accuracy)
         warnings.append(
             f"On {task}, a constant answer errs on {first:.0%} at the first size and {last:.0%} at the last, so slow "
             "growth may partly mean that the task gets easier."
@@ -119,3 +110,6 @@ def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
 def _words(experiment: Experiment) -> list[str]:
     words = [experiment.task, *(f"{key}={spelled(value)}" for key, value in experiment.parameters.items())]
     return words + options(sizes=experiment.sizes, size_parameter=experiment.size_parameter, mask=experiment.mask)
+
+
+capture = PlannedStudy("capture", PRESETS, "experiments", gather, report_on, _words).run

@@ -67,6 +67,8 @@ def recovery_claim(name: str, size: int, basin: dict[float, Results], plan: Plan
         "in more than half of the draws."
     )
     finding = f"They did in {_count(share)} draws {_ends(share)}. {_limit(recovered, 'recovered from')}"
+    if unharmed := sum(draw["before"] > plan.accuracy for draw in basin[RECOVERED_NOISE].values()):
+        finding += f" In {unharmed} of the draws, the noise had left it over {percent(plan.accuracy)} already."
     seeds = list(basin[RECOVERED_NOISE])
     return Claim.from_interval(f"{_id(name)}-recovers", statement, share, above=0.5, seeds=seeds, finding=finding)
 

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lemmalens.core.claims import Claim
 from lemmalens.core.intervals import Interval
+from lemmalens.studies.capture.reaching import TEST_PROMPTS
 from lemmalens.studies.findability.measuring import ARCHITECTURES, configuration, from_noisy, from_random
 from lemmalens.studies.findability.plan import NOISE_DRAWS, NOISE_LEVELS, PATH_SEEDS, RECOVERY_LEVELS, Case, Plan
+from lemmalens.studies.findability.programs import ProgramTask
 from lemmalens.studies.jobs import Runner
 
 RATE_PER_NOISE = 0.03
@@ -32,13 +36,18 @@ class Arm:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`checks` and `input_counts` are by size. `basin` is by noise level and draw, at the largest size."""
+    """`checks`, `input_counts` and `constant_accuracy` are by size. `basin` is by noise level and draw.
+
+    `basin` and `mask_check`, the compiler's test of whether the mask changes the answers, are at the largest size.
+    """
 
     case: Case
     checks: dict[int, Claim]
     input_counts: dict[int, int]
     arms: list[Arm]
     basin: dict[float, Results]
+    constant_accuracy: dict[int, float]
+    mask_check: Claim | None
 
     @property
     def name(self) -> str:
@@ -83,7 +92,17 @@ def gather(case: Case, plan: Plan, seed: int, runner: Runner) -> Evidence:
             for size, kind in arms
         ],
         _basin(choices[-1].settings(), plan, rates[traced], seed, runner, f"{name}: noise"),
+        {size: _constant_accuracy(choice.task(), seed) for size, choice in models.items()},
+        next((claim for claim in compiled[max(models)].claims if claim.id == "mask-is-enough"), None),
     )
+
+
+def _constant_accuracy(task: ProgramTask, seed: int) -> float:
+    """The share of prompts wholly right for a model that ignores them: the commonest answer, or the median number."""
+    batch = task.sample(TEST_PROMPTS, np.random.default_rng(seed))
+    if task.answers is None:
+        return float(task.right(np.median(batch.targets, axis=0, keepdims=True), batch).mean())
+    return float(np.unique(batch.targets, axis=0, return_counts=True)[1].max() / len(batch))
 
 
 def best_rate(runs: dict[float, dict[str, Any]]) -> float:

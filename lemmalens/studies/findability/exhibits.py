@@ -11,7 +11,6 @@ from lemmalens.studies.findability.evidence import Evidence
 from lemmalens.studies.findability.measuring import ARCHITECTURES, PATH
 from lemmalens.studies.findability.plan import Plan
 
-_ROLES: dict[str, Role] = {"compiled": "trained", "roomier": "baseline"}
 _LEAST_LOSS = 1e-5
 
 
@@ -19,7 +18,7 @@ def success_by_size(found: Sequence[Evidence], plan: Plan) -> Bars:
     series = []
     for kind in ARCHITECTURES:
         shares = [arm.success() for evidence in found for arm in evidence.arms if arm.architecture == kind]
-        series.append(_with_intervals(f"{kind} architecture", shares, None, _ROLES[kind]))
+        series.append(_with_intervals(f"{kind} architecture", shares, None))
     return Bars(
         f"Share of runs that find a solution in {plan.steps:,} steps",
         "Each program and length has a compiled solution, so a short bar is a failure of training at this budget. "
@@ -37,7 +36,6 @@ def success_by_budget(evidence: Evidence, plan: Plan) -> Lines:
             f"{arm.architecture}, length {arm.size}",
             [arm.success(step * BATCH_SIZE) for step in steps],
             steps,
-            _ROLES[arm.architecture],
         )
         for arm in evidence.arms
     ]
@@ -108,6 +106,6 @@ def arms_table(evidence: Evidence) -> Table:
     )
 
 
-def _with_intervals(label: str, shares: Sequence[Interval], x: Sequence[int] | None, role: Role) -> Series:
+def _with_intervals(label: str, shares: Sequence[Interval], x: Sequence[int] | None) -> Series:
     low, high = [share.low for share in shares], [share.high for share in shares]
-    return Series(label, [share.estimate for share in shares], x, role, low, high)
+    return Series(label, [share.estimate for share in shares], x, "trained", low, high)

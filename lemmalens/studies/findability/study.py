@@ -1,42 +1,16 @@
 """`study findability`: compile a program, then see whether training finds a solution too."""
 
 import dataclasses
-import shlex
-import time
-from pathlib import Path
 from typing import Any
 
+from lemmalens.core.claims import Verdict
 from lemmalens.reports.report import Report, Section
-from lemmalens.studies.capture.presets import changed, options, spelled
 from lemmalens.studies.findability import claims, exhibits
-from lemmalens.studies.findability.evidence import RATE_PER_NOISE, Evidence, gather
+from lemmalens.studies.findability.evidence import RATE_PER_NOISE, Arm, Evidence, gather
 from lemmalens.studies.findability.measuring import LOGIT_SCALE
 from lemmalens.studies.findability.plan import PRESETS, Case, Plan
 from lemmalens.studies.findability.programs import TOLERANCE
-from lemmalens.studies.jobs import Runner
-
-
-def findability(
-    case: Case | None = None,
-    *,
-    preset: str = "quick",
-    seed: int = 0,
-    workers: int = 1,
-    scheduler: str | None = None,
-    out: Path | None = None,
-    **changes: Any,
-) -> Report:
-    """The preset's programs, or the given one. `changes` replace fields of the `Plan`; `out` lets a run resume."""
-    started, runner = time.monotonic(), Runner(workers, scheduler)
-    plan = changed(PRESETS, preset, **changes, cases=case and (case,))
-    plan.check()
-    with runner.storing_in(out):
-        found = [gather(each, plan, seed, runner) for each in plan.cases]
-    report = report_on(found, plan)
-    words = [*(_words(case) if case else []), *options(preset=preset, seed=seed, **changes)]
-    report.command = shlex.join(["lemmalens", "study", "findability", *words])
-    report.timings["seconds"] = time.monotonic() - started
-    return report
+from lemmalens.studies.planned import PlannedStudy, options, spelled
 
 
 def report_on(found: list[Evidence], plan: Plan) -> Report:
@@ -50,17 +24,40 @@ def report_on(found: list[Evidence], plan: Plan) -> Report:
         configuration=dataclasses.asdict(plan),
         seeds=list(found[0].arms[0].runs),
         data={"steps": plan.steps, "programs": [_data(evidence) for evidence in found]},
+        warnings=[warning for evidence in found for warning in _warnings(evidence, plan)],
+        headline=_headline(found, plan),
     )
 
 
-def _summary(found: list[Evidence], plan: Plan) -> str:
-    groups: dict[str, list[str]] = {"found": [], "not found": [], "undecided": []}
+def _by_outcome(found: list[Evidence]) -> dict[str, list[tuple[Evidence, Arm]]]:
+    """Each program and length that is expressible, with the architecture that found it most often."""
+    groups: dict[str, list[tuple[Evidence, Arm]]] = {"found": [], "not found": [], "undecided": []}
     for evidence in found:
         for size in (size for size, check in evidence.checks.items() if check.holds):
-            shares = [arm.success() for arm in evidence.arms if arm.size == size]
-            missed = "not found" if all(share.high <= 0.5 for share in shares) else "undecided"
-            group = "found" if any(share.low > 0.5 for share in shares) else missed
-            groups[group].append(f"{evidence.name} at length {size}")
+            best = max((arm for arm in evidence.arms if arm.size == size), key=lambda arm: arm.success().estimate)
+            share = best.success()
+            group = "found" if share.low > 0.5 else "not found" if share.high <= 0.5 else "undecided"
+            groups[group].append((evidence, best))
+    return groups
+
+
+def _headline(found: list[Evidence], plan: Plan) -> list[str]:
+    """The longest case of each outcome. One that was not found comes with the check that its weights exist."""
+    leading = []
+    for group, cases in _by_outcome(found).items():
+        if cases:
+            evidence, arm = max(cases, key=lambda case: case[1].size)
+            if group != "found":
+                leading.append(claims.expressible_claim(evidence.name, arm.size, evidence.checks[arm.size]))
+            leading.append(claims.findable_claim(evidence.name, arm, plan))
+    return [claim.id for claim in leading]
+
+
+def _summary(found: list[Evidence], plan: Plan) -> str:
+    groups = {
+        group: [f"{evidence.name} at length {arm.size}" for evidence, arm in cases]
+        for group, cases in _by_outcome(found).items()
+    }
     headings = {
         "found": f"Expressible, and found within {plan.steps:,} steps by most runs of at least one architecture",
         "not found": f"Expressible, but missed within {plan.steps:,} steps by most runs of both architectures",
@@ -87,6 +84,21 @@ def _section(evidence: Evidence, plan: Plan) -> Section:
     scored = "every position" if last is None else "the last position" if last == 1 else f"the last {last} positions"
     text = f"Training and scores use the program's output at {scored}."
     return Section(name, text, made, [exhibit for exhibit in shown if exhibit is not None])
+
+
+def _warnings(evidence: Evidence, plan: Plan) -> list[str]:
+    warnings = [
+        f"On {evidence.name} at length {size}, one fixed answer is right on {share:.0%} of prompts, so a run can "
+        "succeed without reading them. Raise --accuracy, or choose prompts whose answers vary."
+        for size, share in evidence.constant_accuracy.items()
+        if share > plan.accuracy
+    ]
+    if evidence.mask_check and evidence.mask_check.verdict is Verdict.REFUTED:
+        warnings.append(
+            f"The mask changes the answers of {evidence.name}, and every claim is about the masked program. "
+            f"{evidence.mask_check.finding} For the program as written, use --architecture encoder."
+        )
+    return warnings
 
 
 def _method(plan: Plan) -> str:
@@ -122,3 +134,6 @@ def _words(case: Case) -> list[str]:
     words = [choice.program, *(f"{key}={spelled(value)}" for key, value in choice.parameters.items())]
     sizes = case.sizes or choice.max_len
     return words + options(sizes=sizes, vocab=choice.vocab, architecture=choice.architecture, last=choice.last)
+
+
+findability = PlannedStudy("findability", PRESETS, "cases", gather, report_on, _words).run

@@ -5,15 +5,19 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from importlib import import_module
+from typing import Any
 
 # Unlike the standard pool, loky starts fresh processes without running the caller's script again.
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, cpu_count
 
 from lemmalens.studies.jobs.execution import ONE_THREAD, Job, execute, failure
 
 _ATTEMPTS = 2
+# There may turn out to be few jobs or none, and each idle worker holds a copy of torch.
+_MOST_WARMED = 8
 _DIED = f"Its worker process died, {_ATTEMPTS} times. It may need more memory; use fewer workers or a smaller model."
 
 
@@ -24,6 +28,11 @@ class Pool:
         self._size = size
         self._workers: dict[int, ProcessPoolExecutor] = {}
 
+    def warm_up(self, modules: Sequence[str]) -> None:
+        """Returns at once. An import that fails here fails again in the job, which reports it."""
+        for slot in range(min(self._size, cpu_count(), _MOST_WARMED)):
+            self._submit(slot, _import_all, modules)
+
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
         waiting, idle = deque(jobs), deque(range(self._size))
         running: dict[Future[str], tuple[Job, int]] = {}
@@ -32,7 +41,7 @@ class Pool:
             while waiting or running:
                 while waiting and idle:
                     job, slot = waiting.popleft(), idle.popleft()
-                    running[self._submit(job, slot)] = job, slot
+                    running[self._submit(slot, execute, job)] = job, slot
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     job, slot = running.pop(future)
                     idle.append(slot)
@@ -54,14 +63,19 @@ class Pool:
         while self._workers:
             self._workers.popitem()[1].shutdown(kill_workers=True)
 
-    def _submit(self, job: Job, slot: int) -> Future[str]:
+    def _submit(self, slot: int, function: Callable[[Any], Any], argument: Any) -> Future[Any]:
         if slot in self._workers:
             try:
-                return self._workers[slot].submit(execute, job)
+                return self._workers[slot].submit(function, argument)
             except BrokenExecutor:
                 self._workers.pop(slot).shutdown(kill_workers=True)
         self._workers[slot] = ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=ONE_THREAD)
-        return self._workers[slot].submit(execute, job)
+        return self._workers[slot].submit(function, argument)
+
+
+def _import_all(modules: Sequence[str]) -> None:
+    for module in modules:
+        import_module(module)
 
 
 def _start(driver: int) -> None:

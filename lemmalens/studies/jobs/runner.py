@@ -6,10 +6,10 @@ import inspect
 import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from lemmalens import __version__
 from lemmalens.core.errors import LemmaLensError, require_range
@@ -20,6 +20,9 @@ from lemmalens.studies.jobs.encoding import decode, encode
 from lemmalens.studies.jobs.execution import Job, execute
 from lemmalens.studies.jobs.sources import Source, references, renamed
 from lemmalens.studies.jobs.store import locked, read_record, write_record
+
+if TYPE_CHECKING:
+    from lemmalens.studies.jobs.pool import Pool
 
 MAX_WORKERS = 512
 _WORK = ".work"
@@ -46,14 +49,24 @@ class Runner:
         require_range("workers", workers, 1, MAX_WORKERS)
         self.store = None if store is None else Path(store)
         self._run: Callable[[Sequence[Job]], Iterator[tuple[Job, str]]] = _run_here
+        self._pool: Pool | None = None
         if scheduler is not None:
             self._run = Cluster(scheduler).run
         elif workers > 1:
-            from lemmalens.studies.jobs.pool import Pool
+            from lemmalens.studies.jobs import pool
 
-            pool = Pool(workers)
-            self._run = pool.run
-            weakref.finalize(self, pool.close)
+            self._pool = pool.Pool(workers)
+            self._run = self._pool.run
+            weakref.finalize(self, self._pool.close)
+
+    @contextmanager
+    def warmed_up(self, *modules: str) -> Iterator[Self]:
+        """Local workers start now and import `modules` while the caller checks its input. They stop with the block."""
+        with ExitStack() as stack:
+            if self._pool:
+                stack.callback(self._pool.close)
+                self._pool.warm_up(modules)
+            yield self
 
     @contextmanager
     def storing_in(self, out: Path | None) -> Iterator[Self]:

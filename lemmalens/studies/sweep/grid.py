@@ -4,9 +4,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from lemmalens.core.documents import check_version, plain, to_json
 from lemmalens.core.errors import LemmaLensError, require_choice, require_range
@@ -71,8 +74,12 @@ class Target:
     def __post_init__(self) -> None:
         require_choice("metric", self.metric, METRICS)
         bounds = [bound for bound in (self.above, self.below) if bound is not None]
-        if not bounds or not all(map(math.isfinite, bounds)) or bounds != sorted(set(bounds)):
-            raise LemmaLensError("Give a finite number as above, as below, or as both with above the smaller.")
+        if not bounds or not all(map(math.isfinite, bounds)):
+            raise LemmaLensError("Give a finite number as above, as below, or as both.")
+        if bounds != sorted(set(bounds)):
+            raise LemmaLensError(f"No value is above {self.above:g} and below {self.below:g}; make above the smaller.")
+        if self.metric == "accuracy" and not all(0 <= bound <= 1 for bound in bounds):
+            raise LemmaLensError("An accuracy is a share from 0 to 1; write 90% as 0.9.")
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,10 @@ def read_grid(path: Path) -> Grid:
     for (entry, task), model in itertools.product(tasks, models):
         with faults.at(f"[model] {model.kind} on {entry.get('name') or entry['program']}"):
             _try_out(model, task)
+    with faults.at("[claim]"):
+        if target and tasks and not any(_offers(task, target.metric) for _, task in tasks):
+            needs = "classes for answers" if target.metric == "accuracy" else "a known Bayes predictor"
+            raise LemmaLensError(f'The metric {target.metric} needs a task with {needs}; use "loss".')
     faults.raise_any()
     every = [
         {"task": entry, "model": asdict(model), "training": training.for_model(model)}
@@ -216,6 +227,15 @@ def _parameter_names(name: str) -> list[str]:
 
 def _lists(values: list[Any]) -> bool:
     return all(isinstance(value, list) or "," in str(value) for value in values)
+
+
+def _offers(task: Task, metric: str) -> bool:
+    if metric in ("loss", "accuracy"):
+        return metric == "loss" or task.answers is not None
+    # A sampler that raises is left for its jobs to report.
+    with suppress(Exception):
+        return "bayes" in task.predictors(task.sample(1, np.random.default_rng(0)))
+    return True
 
 
 def _try_out(model: "ModelChoice", task: Task) -> None:

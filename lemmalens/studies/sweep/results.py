@@ -10,7 +10,7 @@ from lemmalens.core.claims import Claim
 from lemmalens.core.intervals import Interval
 from lemmalens.reports.spreadsheets import to_csv
 from lemmalens.studies.jobs import Outcome
-from lemmalens.studies.sweep.grid import Target
+from lemmalens.studies.sweep.grid import Settings, Target
 from lemmalens.studies.sweep.job import METRICS
 
 
@@ -26,12 +26,13 @@ class Cell:
 
     columns: dict[str, Any]
     outcomes: dict[int, Outcome]
+    prompts: int = Settings.prompts
 
     @classmethod
-    def of(cls, configuration: dict[str, dict[str, Any]], outcomes: dict[int, Outcome]) -> "Cell":
+    def of(cls, configuration: dict[str, dict[str, Any]], outcomes: dict[int, Outcome], prompts: int) -> "Cell":
         renamed = {"task.name": "task", "task.program": "task", "model.kind": "model"}
         flat = {f"{table}.{key}": value for table, values in configuration.items() for key, value in values.items()}
-        return cls({renamed.get(name, name): value for name, value in flat.items()}, outcomes)
+        return cls({renamed.get(name, name): value for name, value in flat.items()}, outcomes, prompts)
 
     @cached_property
     def done(self) -> dict[int, dict[str, Any]]:
@@ -43,7 +44,11 @@ class Cell:
         values = {name: [result[name] for result in self.done.values() if name in result] for name in METRICS}
         means = {name: Interval.of_mean(samples) for name, samples in values.items() if samples}
         if share := means.get("accuracy"):
-            means["accuracy"] = dataclasses.replace(share, low=max(share.low, 0.0), high=min(share.high, 1.0))
+            # Seeds that tie, as perfect scores do, give t no width, though finitely many prompts were scored.
+            scored = self.prompts * share.sample_size
+            least = Interval.of_share(round(share.estimate * scored), scored)
+            low, high = max(min(share.low, least.low), 0.0), min(max(share.high, least.high), 1.0)
+            means["accuracy"] = dataclasses.replace(share, low=low, high=high)
         return means
 
     def label(self, names: Sequence[str]) -> str:

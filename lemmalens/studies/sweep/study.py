@@ -20,13 +20,13 @@ _MAX_TASKS_DRAWN = 12
 
 def sweep(file: str | Path, out: str | Path | None = None, *, workers: int = 1, scheduler: str | None = None) -> Report:
     """Run a sweep file. With `out`, each job is stored there as it ends, and the report when all have."""
-    runner = Runner(workers, scheduler)
-    grid = read_grid(Path(file))
-    with runner.storing_in(None if out is None else Path(out)):
-        report = report_on(run_grid(grid, runner), grid)
-        report.command = shlex.join(["lemmalens", "sweep", Path(file).name])
-        if out is not None:
-            report.save(out)
+    with Runner(workers, scheduler).warmed_up("lemmalens.studies.train") as runner:
+        grid = read_grid(Path(file))
+        with runner.storing_in(None if out is None else Path(out)):
+            report = report_on(run_grid(grid, runner), grid)
+            report.command = shlex.join(["lemmalens", "sweep", Path(file).name])
+            if out is not None:
+                report.save(out)
     return report
 
 
@@ -34,7 +34,10 @@ def run_grid(grid: Grid, runner: Runner) -> list[Cell]:
     shared = {"prompts": grid.settings.prompts, "keep_model": grid.settings.keep_models}
     jobs = [{**configuration, **shared, "seed": seed} for configuration in grid.configurations for seed in grid.seeds]
     outcomes = iter(runner.outcomes(train_and_score, jobs, "Jobs"))
-    return [Cell.of(each, {seed: next(outcomes) for seed in grid.seeds}) for each in grid.configurations]
+    return [
+        Cell.of(each, {seed: next(outcomes) for seed in grid.seeds}, grid.settings.prompts)
+        for each in grid.configurations
+    ]
 
 
 def report_on(cells: Sequence[Cell], grid: Grid) -> Report:
