@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -42,6 +42,14 @@ def parse_vocab(text: str | None) -> list[Any] | None:
     if len(set(tokens)) < len(tokens):
         raise LemmaLensError(f"--vocab lists a token twice in {text!r}; list each once.")
     return tokens
+
+
+def as_token(word: str, vocab: Sequence[Any]) -> Any:
+    """The token that the word spells. It is read as a number unless the vocabulary is all text."""
+    number = _number(word)
+    if word in vocab or number is None or (vocab and all(isinstance(token, str) for token in vocab)):
+        return next((token for token in vocab if str(token) == word), word)
+    return next((token for token in vocab if token == number), number)
 
 
 def parse_parameters(program: str, words: list[str] | None) -> dict[str, Any]:

@@ -40,6 +40,8 @@ def compile_report(
         "vocab": list(map(to_plain, setting.vocab)),
         **{key: getattr(setting, key) for key in ("max_len", "architecture", "masks", "scratch", "source_length")},
     }
+    if setting.scratch:
+        configuration["scratch_token"] = to_plain(setting.scratch_token)
     data = {
         **configuration,
         **shape,
@@ -73,10 +75,12 @@ def compile_report(
 
 
 def summary(model: CompiledModel) -> str:
-    cfg = model.cfg
+    cfg, setting = model.cfg, model.setting
+    usual = setting.encoder_length or setting.masks == (("causal" if setting.architecture == "decoder" else "full"),)
+    mask = "" if usual else f" with the mask {', '.join(setting.masks)}"
     layers = f"{cfg.n_encoder_layers} + {cfg.n_layers}" if cfg.n_encoder_layers else cfg.n_layers
     return (
-        f"Compiled {model.metadata['program']['name']} as {model.setting.architecture}: layers {layers}, "
+        f"Compiled {model.metadata['program']['name']} as {setting.architecture}{mask}: layers {layers}, "
         f"heads in use {len(model.truth['heads'])}, width {cfg.d_model}, weights {cfg.weight_count:,}, {cfg.dtype}."
     )
 

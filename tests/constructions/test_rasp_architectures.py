@@ -7,11 +7,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from tracr.rasp.rasp import Aggregate, Comparison, Select, SelectorWidth, indices, tokens
+from tracr.rasp.rasp import Aggregate, Comparison, Map, Select, SelectorWidth, indices, length, tokens
 
 import lemmalens as ll
 from lemmalens.constructions.rasp.interpreter import interpret
-from lemmalens.constructions.rasp.library import mean
+from lemmalens.constructions.rasp.library import mean, total
 from lemmalens.core.masks import Mask
 from lemmalens.models.transformer import Transformer
 
@@ -215,3 +215,45 @@ def test_the_softest_attention_is_softer_and_still_right():
     assert soft.verdict.verdict == "verified" and scores(soft) == (1, 1)
     largest = [(model.W_Q @ model.W_K.mT).abs().max() for model in (sharp, soft)]
     assert largest[1] < largest[0] / 2
+
+
+def test_a_program_of_numbers_takes_a_number_for_scratch(tmp_path):
+    running = total(Select(indices, indices, Comparison.LEQ), tokens + 1)
+    with pytest.raises(ll.LemmaLensError, match="scratch_token"):
+        ll.compile(running, [2, -3], 3, "decoder", scratch=2)
+    ll.compile(running, [2, -3], 3, "decoder", scratch=2, scratch_token=0).save(tmp_path / "model")
+    assert ll.load(tmp_path / "model").run_batch([[2, -3, -3], [2]]) == [[3, 1, -1, 0, 1], [3, 4, 5]]
+
+
+def test_sort_puts_scratch_last():
+    assert ll.compile("sort", [1, 2, 3], 3, scratch=2).run([3, 1, 3]) == [1, 3, 3, "_", "_"]
+
+
+def test_length_is_known_under_a_mask_where_inputs_have_one_length():
+    mirror = Aggregate(
+        Select(indices, length - indices - 1, Comparison.EQ) & Select(indices, indices, Comparison.LT), tokens
+    )
+    model = ll.compile(mirror, "abc", 3, "encoder-decoder", scratch=3)
+    assert model.run("abc")[3:] == list("cba") and "inputs of 3 tokens" in model.verdict.statement
+
+
+def test_generation_stops_at_a_value_that_is_no_token():
+    model = ll.compile(Map(lambda token: token + 1 if token < 3 else "end", tokens), range(4), 6, "decoder", check=8)
+    assert model.generate([0], stop="end") == [1, 2, 3] and model.generate([0], stop=2) == [1]
+
+
+def test_library_programs_fit_the_vocabulary_or_refuse_it():
+    assert ll.compile("shuffle-dyck", set("()[]"), 4).run("([)]") == [False, False, False, True]
+    assert ll.compile("dyck-1", "[]", 2).run("[]") == [False, True]
+    assert ll.compile("markov", iter(range(3)), 3).run([0]) == pytest.approx([1 / 3])
+    for name in ("dyck-1", "shuffle-dyck", "parity", "majority"):
+        with pytest.raises(ll.LemmaLensError, match="vocabulary lacks"):
+            ll.compile(name, "ab")
+
+
+def test_a_value_on_each_side_is_an_error_even_if_the_check_never_met_one():
+    program = Aggregate(Select(tokens, tokens, Comparison.EQ), indices)
+    model = ll.compile(program, "abc", 3, "encoder-decoder", source_length=2, check=["abc"])
+    assert model.run("cab") == [0, 1, 2]
+    with pytest.raises(ll.LemmaLensError, match="both self- and cross-attention"):
+        model.run("aba")

@@ -175,3 +175,19 @@ def test_random_programs():
     outcomes = [trial(seed) for seed in range(10**6, 10**6 + 80)]
     assert [detail for outcome, detail in outcomes if outcome in ("wrong", "crashed")] == []
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 72
+
+
+def test_a_refusal_over_precision_names_its_cause_and_a_way_out_that_works():
+    with pytest.raises(ll.LemmaLensError, match="beside the largest numbers"):
+        ll.compile(mean(SO_FAR, tokens), [10**12, 1, 3], 6)
+    with pytest.raises(ll.LemmaLensError, match=r"round\(x, 9\)"):
+        ll.compile(mean(SO_FAR, tokens) > 0.2, [0.1, 0.2, 0.3], 6)
+    assert_agrees(Map(lambda x: round(x, 9) > 0.2, mean(SO_FAR, tokens)), [0.1, 0.2, 0.3], 6, check=32)
+
+
+def test_a_large_function_of_means_is_a_weighted_sum_only_if_it_is_linear_everywhere():
+    left, right = mean(SO_FAR, tokens), mean(~SO_FAR, tokens)
+    assert assert_agrees(numerical(left - right), range(5), 16).cfg.d_model < 40
+    assert_agrees(left - right > 0.0123, range(3), 10)
+    bent = rasp.SequenceMap(lambda x, y: 7 if (x, y) == (1.5, 2) else x - y, left, right)
+    assert_agrees(numerical(bent), range(3), 9, rows=[[1, 2, 2], [0, 2, 1]])

@@ -179,3 +179,11 @@ def test_a_program_that_blows_up_is_refused_before_its_table_is_filled():
     with pytest.raises(ll.LemmaLensError, match=f"{square.label}.*memory limit is 1,000 MB"):
         ll.compile(square, range(64), 32)
     assert not calls
+
+
+def test_a_function_gets_the_sizes_that_it_requires():
+    model = ll.compile(
+        lambda max_seq_len: lib.make_sort(rasp.tokens, rasp.tokens, max_seq_len=max_seq_len, min_key=1), [1, 2], 3
+    )
+    assert model.run([2, 1, 2]) == [1, 2, 2]
+    assert torch.equal(model.to_tokens(np.array([[1, 2], [2, 2]])), model.to_tokens([[1, 2], [2, 2]]))

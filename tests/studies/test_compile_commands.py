@@ -73,3 +73,12 @@ def test_audit_finds_the_faults_of_stock_tracr(kind, faults):
 def test_a_failed_audit_exits_with_1(cli):
     outcome = cli(f"audit {EXAMPLES}:earlier_copies --vocab a,b --max-len 3 --json")
     assert outcome.status == 1 and outcome.json["faults"] == ["stock-compiles"]
+
+
+def test_tokens_on_the_command_line_are_numbers_however_they_are_spelt(cli):
+    options = "--vocab 1,2.50 --max-len 2 --input 2.50,1.0 --scratch 1 --scratch-token 0 --json"
+    outcome = cli(f"compile {EXAMPLES}:sort {options}")
+    assert outcome.json["example"] == {"input": [2.5, 1], "output": [0, 1, 2.5]}
+    assert (
+        "encoder with the mask causal" in cli("compile histogram --max-len 2 --architecture encoder --mask causal").out
+    )

@@ -50,6 +50,8 @@ def audit(
     )
     passed = report.data["passed"]
     outcome = "no fault found" if passed else "faulty" if report.data["faults"] else "too few inputs with an answer"
+    if "stock-compiles" in report.data["faults"]:
+        outcome = "it cannot compile it"
     emit_report(report, out, as_json, f"{report.title}: {outcome}.\n{report.data['ours']}")
     if not passed:
         raise typer.Exit(1)

@@ -11,6 +11,7 @@ from lemmalens.cli.programs import (
     ProgramWords,
     Samples,
     Vocab,
+    as_token,
     command_line,
     parse_parameters,
     parse_vocab,
@@ -29,6 +30,7 @@ def compile(
         str | None, typer.Option(help="full, causal, prefix:M, window:W, band:W or encoder-decoder; or one a layer.")
     ] = None,
     scratch: Annotated[int, typer.Option(min=0, help="Scratch tokens to add after every input.")] = 0,
+    scratch_token: Annotated[str | None, typer.Option(help="The token to add; _ by default.")] = None,
     source_length: Annotated[int | None, typer.Option(help="Tokens that go through the encoder.")] = None,
     attention: Annotated[str | None, typer.Option(help="sharp, or softest for the lowest safe scores.")] = None,
     dtype: Annotated[str | None, typer.Option(help="float32 or float64; by default the first that is enough.")] = None,
@@ -45,6 +47,7 @@ def compile(
     check_run_folder(out)
 
     from lemmalens.constructions.rasp import compiling
+    from lemmalens.constructions.rasp.setting import SCRATCH
     from lemmalens.studies.compiling import compile_report, summary
 
     model = compiling.compile(
@@ -54,6 +57,7 @@ def compile(
         architecture,
         mask=mask,
         scratch=scratch,
+        scratch_token=SCRATCH if scratch_token is None else as_token(scratch_token, tokens or ()),
         source_length=source_length,
         parameters=parameters,
         check=samples or True,
@@ -68,11 +72,11 @@ def compile(
         "architecture": architecture,
         "mask": mask,
         "scratch": scratch,
+        "scratch-token": scratch_token,
     }
     options |= {"source-length": source_length, "attention": attention, "dtype": dtype, "samples": samples}
     options |= {"memory-limit-mb": memory_limit_mb, "input": example, "seed": seed}
-    by_text = {str(token): token for token in model.vocab}
-    row = None if shown is None else [by_text.get(word, word) for word in shown]
+    row = None if shown is None else [as_token(word, model.vocab) for word in shown]
     report = compile_report(model, row, command_line("compile", program, words, options), seed)
     lead = summary(model) + ("" if row is None else f"\n{report.sections[-1].text}")
     emit_report(report, out, as_json, lead)

@@ -13,7 +13,7 @@ from lemmalens.constructions.rasp.interpreter import Interpreter
 from lemmalens.constructions.rasp.lowering import lower
 from lemmalens.constructions.rasp.model import CompiledModel
 from lemmalens.constructions.rasp.requests import resolve
-from lemmalens.constructions.rasp.setting import Row, Setting
+from lemmalens.constructions.rasp.setting import SCRATCH, Row, Setting
 from lemmalens.constructions.rasp.splitting import split_heads
 from lemmalens.constructions.rasp.truth import ground_truth
 from lemmalens.constructions.rasp.values import distinct
@@ -47,6 +47,7 @@ def compile(
     *,
     mask: str | Mask | Sequence[str | Mask] | None = None,
     scratch: int = 0,
+    scratch_token: Any = SCRATCH,
     source_length: int | None = None,
     parameters: Mapping[str, Any] | None = None,
     check: bool | int | Iterable[Iterable[Any]] = True,
@@ -58,15 +59,16 @@ def compile(
     """Compile an S-Op of `tracr.rasp`, a library program by name, or "file.py:name", and check the result.
 
     `architecture` is "encoder", "decoder" or "encoder-decoder". `mask`, one or one for each layer, replaces a
-    single stack's own. `scratch` tokens are added to every input, beyond `max_len`. An encoder-decoder's encoder
-    takes the first `source_length` tokens. `check` is False, a number of inputs, or your own list of them.
+    single stack's own. `scratch` copies of `scratch_token` are added to every input, beyond `max_len`. An
+    encoder-decoder's encoder takes the first `source_length` tokens.
+    `check` is False, a number of inputs, or your own list of them.
     `attention="softest"` gives the lowest scores whose error bounds still guarantee the output. The dtype is
     float32 where that is enough, and otherwise float64.
     """
     require_choice("attention", attention, ("sharp", "softest"))
     require_choice("dtype", dtype or "float32", ("float32", "float64"))
     require_positive("memory_limit_mb", memory_limit_mb)
-    request = resolve(program, vocab, max_len, architecture, mask, scratch, source_length, parameters)
+    request = resolve(program, vocab, max_len, architecture, mask, scratch, source_length, parameters, scratch_token)
     setting = request.setting
     expressions = extract(request.expression, setting)
     inputs = _inputs(setting, check, seed, request.task)
@@ -162,8 +164,9 @@ def _findings(model: CompiledModel, interpreter: Interpreter, inputs: Inputs, ch
         try:
             interpreter.trace(setting.with_scratch(min(inputs.rows, key=len)))
         except LemmaLensError as error:
+            scratch = " If the scratch token is the cause, choose another with scratch_token (--scratch-token)."
             raise LemmaLensError(
                 f"{error} It raises on all {len(inputs.rows):,} inputs tried; fix it, or give inputs on which it "
-                "has an answer in `check`."
+                f"has an answer in `check`.{scratch * bool(setting.scratch)}"
             ) from error
     return [verdict, *masking]

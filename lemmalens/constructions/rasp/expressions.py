@@ -123,7 +123,7 @@ def _fault(expr: rasp.RASPExpr, setting: Setting | None) -> str:
         return f"{type(expr).__name__} is not an operation of tracr.rasp; write it with Map, Select or Aggregate."
     if isinstance(expr, rasp.Select) and not callable(expr.predicate):
         return f"its predicate {expr.predicate!r} is not a function; use rasp.Comparison or lambda key, query: ..."
-    if isinstance(expr, rasp.LengthType) and setting and setting.is_masked:
+    if isinstance(expr, rasp.LengthType) and setting and setting.is_masked and not setting.has_one_length:
         return (
             f"rasp.length counts tokens that the mask {', '.join(setting.masks)} hides (under a causal mask, the "
             "future); count the visible ones with SelectorWidth(Select(tokens, tokens, Comparison.TRUE))."

@@ -15,6 +15,10 @@ _REASONS = {
         "{name} selects several different values, and the model can only move one. If they are numbers and you want "
         "their mean, mark it rasp.numerical, or compile with this input in `check`"
     ),
+    "sides": (
+        "{name} selects several values, and it cannot average them since it runs in both self- and cross-attention. "
+        "Keep its keys to one side with a Select on indices, or compile one stack with a prefix mask"
+    ),
 }
 
 
@@ -40,9 +44,11 @@ def faults(
         read = [states[..., one_hot[name]] for name in guard["reads"]]
         if guard["kind"] == "raises":
             bad = read[0][..., 0] > 0.5
-        elif guard["kind"] == "mixes":
+        elif guard["kind"] in ("mixes", "sides"):
             # The rarest value in a mixture has a weight of at least 1 / (2 length).
             bad = (np.abs(read[0] - (read[0] > 0.5)) > 0.25 / length).any(-1)
+            # Two heads that each find a value write both in full.
+            bad |= (read[0] > 0.5).sum(-1) > 1
         else:
             pairs = _unpack_pairs(guard["pairs"], read[0].shape[-1], read[1].shape[-1])
             queries, keys = (each.argmax(-1) for each in read)

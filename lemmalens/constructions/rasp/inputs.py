@@ -49,7 +49,8 @@ def choose_inputs(setting: Setting, budget: int | None, seed: int, task: Task | 
         rows = [[symbols[token] for token in row] for row in ids.tolist()]
         return Inputs(rows, f"inputs of the task {task.name}", 0 if few else draws, seed, shrinkable=False)
     vocab, lengths = setting.vocab, range(setting.min_len, setting.max_len + 1)
-    domain = f"inputs of {lengths[0]} to {lengths[-1]} tokens from a vocabulary of {len(vocab)}"
+    sizes = setting.max_len if setting.has_one_length else f"{lengths[0]} to {lengths[-1]}"
+    domain = f"inputs of {sizes} tokens from a vocabulary of {len(vocab)}"
     if all(count <= most for count in itertools.accumulate(len(vocab) ** length for length in lengths)):
         return Inputs([list(row) for n in lengths for row in itertools.product(vocab, repeat=n)], domain)
     chosen = [

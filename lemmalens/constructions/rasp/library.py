@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from tracr.rasp.rasp import Aggregate, Comparison, Map, Select, SelectorWidth, S
 from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range
 from lemmalens.core.parameters import build
 from lemmalens.tasks.base import Task
-from lemmalens.tasks.permutation import InversePermutation
+from lemmalens.tasks.permutation import SCRATCH, InversePermutation
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Program:
     """An expression with the defaults to compile it with.
 
     `task` supplies the inputs to check on; `slots` is the scratch that an encoder-decoder gets unless told.
+    Without the tokens in `needs` the output would mean nothing.
     """
 
     expression: rasp.SOp
@@ -31,9 +32,11 @@ class Program:
     scratch: int = 0
     slots: int = 0
     task: Task | None = None
+    needs: Sequence[Any] = ()
 
 
 _LETTERS = ("a", "b", "c")
+_BRACKETS = ("()", "{}", "[]", "<>")
 _SO_FAR = Select(indices, indices, Comparison.LEQ)
 _EARLIER = Select(indices, indices, Comparison.LT)
 _EVERYWHERE = Select(tokens, tokens, Comparison.TRUE)
@@ -92,9 +95,10 @@ def reverse() -> Program:
     return Program(Aggregate(_matching(indices, mirror), tokens).named("reverse"), _LETTERS, 8)
 
 
-def sort() -> Program:
-    """Ascending, for any tokens that can be compared, with repeats."""
-    smaller = SelectorWidth(Select(tokens, tokens, Comparison.LT)).named("smaller")
+def sort(last: str = "") -> Program:
+    """Ascending, for any tokens that can be compared, with repeats. The token spelt `last` goes after all others."""
+    before = (lambda key, query: str(key) != last and (str(query) == last or key < query)) if last else Comparison.LT
+    smaller = SelectorWidth(Select(tokens, tokens, before)).named("smaller")
     ties = SelectorWidth(_SAME_TOKEN & _EARLIER).named("earlier_ties")
     rank = SequenceMap(operator.add, smaller, ties).named("rank")
     return Program(Aggregate(Select(rank, indices, Comparison.EQ), tokens).named("sort"), (1, 2, 3, 4), 8)
@@ -140,12 +144,13 @@ def shuffle_dyck(pairs: tuple[str, ...] = ("()", "{}")) -> Program:
         dips = mean(_SO_FAR, Map(lambda x: x < 0, balance).named(f"negative{pair}"))
         never = Map(lambda share: share == 0, dips.named(f"dips{pair}")).named(f"never_negative{pair}")
         verdicts.append(SequenceMap(lambda s, fine: s == 0 and fine, sign, never).named(f"balanced{pair}"))
-    return Program(functools.reduce(operator.and_, verdicts).named("balanced"), tuple(brackets), 8, "decoder")
+    balanced = functools.reduce(operator.and_, verdicts).named("balanced")
+    return Program(balanced, tuple(brackets), 8, "decoder", needs=tuple(brackets))
 
 
-def dyck_1() -> Program:
-    """Whether the prefix up to each position is a balanced string of round brackets."""
-    return shuffle_dyck(("()",))
+def dyck_1(pair: str = "()") -> Program:
+    """Whether the prefix up to each position is a balanced string of one kind of bracket."""
+    return shuffle_dyck((pair,))
 
 
 def induction() -> Program:
@@ -237,13 +242,26 @@ def fitted(name: str, parameters: Mapping[str, Any], offered: Mapping[str, Any])
         implied = {"scratch": offered["scratch"]}
         if isinstance(offered["max_len"], int):
             implied["n"] = max(1, offered["max_len"] // (1 if parameters.get("order") == "paired" else 2))
-    if function is markov and offered["vocab"] is not None:
-        implied = {"states": len(offered["vocab"])}
-        if set(offered["vocab"]) != set(range(implied["states"])) or str(
-            parameters.get("states", implied["states"])
-        ) != str(implied["states"]):
-            raise LemmaLensError("markov's tokens are the whole numbers below `states`; give states=K and no vocab.")
+    if function is sort and offered["scratch"]:
+        implied = {"last": SCRATCH}
+    if isinstance(offered["vocab"], Iterable):
+        implied |= _implied_by_vocab(name, list(offered["vocab"]), parameters)
     return program(name, **implied | dict(parameters))
+
+
+def _implied_by_vocab(name: str, vocab: list[Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    function = _function(name)
+    if function is markov:
+        states = len(vocab)
+        if any(state not in vocab for state in range(states)) or str(parameters.get("states", states)) != str(states):
+            raise LemmaLensError("markov's tokens are the whole numbers below `states`; give states=K and no vocab.")
+        return {"states": states}
+    if function in (parity, majority) and 1 not in vocab and "1" not in vocab:
+        raise LemmaLensError(f"{name} counts the token 1, which the vocabulary lacks; use the tokens 0 and 1.")
+    pairs = tuple(pair for pair in _BRACKETS if all(bracket in vocab for bracket in pair))
+    if pairs and function is shuffle_dyck:
+        return {"pairs": pairs}
+    return {"pair": pairs[0]} if pairs and function is dyck_1 else {}
 
 
 def _function(name: str) -> Callable[..., Program]:

@@ -11,12 +11,21 @@ from lemmalens.constructions.rasp.expressions import Expressions
 from lemmalens.constructions.rasp.selectors import Selectors, most_selected, selects_itself
 from lemmalens.constructions.rasp.setting import Setting
 from lemmalens.constructions.rasp.stream import Stream
-from lemmalens.constructions.rasp.value_sets import NeverOccurs, cluster, combinations, means_by_count
+from lemmalens.constructions.rasp.value_sets import (
+    MAX_PAIRS,
+    NeverOccurs,
+    cluster,
+    combinations,
+    linear_factors,
+    means_by_count,
+)
 from lemmalens.constructions.rasp.values import distinct, identity, is_number
 from lemmalens.constructions.rasp.variables import Combination, Group, Head, Lowered, Term, TooLarge, Variable
 
 # A categorical output with more values than this is read as a number.
 _MOST_OUTPUT_VALUES = 1024
+# A function of numbers whose table would have more cells than this is first tested for being linear.
+_LARGE_TABLE = 2048
 
 
 def lower(
@@ -54,6 +63,9 @@ class _Lowering:
         if isinstance(expr, rasp.IndicesType):
             return stream.indices
         if isinstance(expr, rasp.LengthType):
+            # A count would see only what the mask shows.
+            if stream.setting.has_one_length:
+                return stream.apply(expr, lambda _: stream.setting.length, [stream.variables[0]], numerical)
             return self.count(expr, [], numerical)
         if isinstance(expr, rasp.Full):
             return stream.apply(expr, lambda _: expr.fill, [stream.variables[0]], numerical)
@@ -69,8 +81,7 @@ class _Lowering:
 
     def sequence_map(self, expr: Any, numerical: bool) -> Variable:
         first, second = self.variables[id(expr.fst)], self.variables[id(expr.snd)]
-        if id(expr) not in self.exact and _is_linear(expr, first, second):
-            factors = (float(expr.fst_fac), float(expr.snd_fac))
+        if id(expr) not in self.exact and (factors := _factors(expr, first, second)):
             numbers = lambda: combinations(expr, first.all_numbers(), None if first is second else second.all_numbers())  # noqa: E731
             return self.stream.add(
                 expr,
@@ -151,14 +162,18 @@ class _Lowering:
         return self.stream.add(output.expr, output.groups, head, f"{output.name}:answer", role="answer", **details)
 
 
-def _is_linear(expr: rasp.SequenceMap, *inputs: Variable) -> bool:
-    return (
-        isinstance(expr, rasp.LinearSequenceMap)
-        and is_number(expr.fst_fac)
-        and is_number(expr.snd_fac)
-        and (rasp.is_numerical(expr) or any(variable.numerical for variable in inputs))
-        and all(v.holds_numbers and all(v.groups[i][0] is None for i in v.others) for v in inputs)
-    )
+def _factors(expr: Any, first: Variable, second: Variable) -> tuple[float, float] | None:
+    """The factors of a function that is best held as a weighted sum. tracr's `a - b` does not say that it is one."""
+    if not all(v.holds_numbers and all(v.groups[i][0] is None for i in v.others) for v in (first, second)):
+        return None
+    reads_numerical = first.numerical or second.numerical
+    if isinstance(expr, rasp.LinearSequenceMap):
+        fits = is_number(expr.fst_fac) and is_number(expr.snd_fac) and (rasp.is_numerical(expr) or reads_numerical)
+        return (float(expr.fst_fac), float(expr.snd_fac)) if fits else None
+    if first is second or not reads_numerical:
+        return None
+    xs, ys = first.all_numbers(), second.all_numbers()
+    return linear_factors(expr.f, xs, ys) if _LARGE_TABLE < len(xs) * len(ys) <= MAX_PAIRS else None
 
 
 def _has_few_values(variable: Variable) -> bool:

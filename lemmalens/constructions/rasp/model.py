@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lemmalens.constructions.rasp import guards, sparse, storage, views
 from lemmalens.constructions.rasp.setting import PAD, Row, Setting
-from lemmalens.constructions.rasp.values import identity, is_number, require_storable
+from lemmalens.constructions.rasp.values import alike, identity, is_number, require_storable
 from lemmalens.core.claims import Claim
 from lemmalens.core.documents import plain
 from lemmalens.core.errors import LemmaLensError, require_range
@@ -94,6 +94,7 @@ class CompiledModel(Transformer):
 
     def to_tokens(self, tokens: Any) -> Int[Tensor, "batch pos"]:
         """Ids for one input or a list of inputs, with BOS and scratch tokens, padded on the right."""
+        tokens = tokens.tolist() if isinstance(tokens, np.ndarray | Tensor) else tokens
         is_batch = isinstance(tokens, list) and any(isinstance(row, list) for row in tokens[:1])
         return self._ids([self.setting.checked(row) for row in (tokens if is_batch else [tokens])])
 
@@ -196,8 +197,8 @@ class CompiledModel(Transformer):
         new: Row = []
         for _ in range(room if steps is None else steps):
             value = self.run(row + new)[-1]
-            token = None if value is None else self._token_for(value)
-            if value is None or identity(token) == identity(stop):
+            # `stop` is never fed back, so it need not be a token.
+            if value is None or alike(value, stop) or alike(token := self._token_for(value), stop):
                 break
             new.append(token)
         return new
@@ -252,7 +253,7 @@ class CompiledModel(Transformer):
         return torch.from_numpy(ids).to(self.device)
 
     def checkpoint(self) -> Checkpoint:
-        require_storable("token", self.vocab)
+        require_storable("token", self.setting.symbols)
         require_storable("output", self.output_values)
         return super().checkpoint()
 

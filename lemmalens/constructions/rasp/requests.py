@@ -1,13 +1,15 @@
 """What the caller asked for: a program, by object, name or file, with its defaults filled in."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tracr.rasp import rasp
 
 from lemmalens.constructions.rasp import library
-from lemmalens.constructions.rasp.setting import Setting, make_setting
+from lemmalens.constructions.rasp.setting import SCRATCH, Setting, make_setting
+from lemmalens.constructions.rasp.values import identity
 from lemmalens.core.errors import LemmaLensError
 from lemmalens.core.parameters import build
 from lemmalens.core.user_code import is_reference, load_reference
@@ -31,7 +33,9 @@ def resolve(
     scratch: int = 0,
     source_length: int | None = None,
     parameters: Mapping[str, Any] | None = None,
+    scratch_token: Any = SCRATCH,
 ) -> Request:
+    vocab = list(vocab) if isinstance(vocab, Iterator) else vocab
     if isinstance(mask, str) and mask == "encoder-decoder":
         architecture, mask = mask, None
     parameters = dict(parameters or {})
@@ -44,7 +48,7 @@ def resolve(
             found = library.fitted(program, parameters, offered | {"scratch": scratch})
         name = program
     else:
-        found = _users_program(program, parameters)
+        found = _users_program(program, parameters, vocab, max_len)
         name = program.rpartition(":")[2] if isinstance(program, str) else str(getattr(found.expression, "name", ""))
     vocab = found.vocab if vocab is None else vocab
     max_len = found.max_len if max_len is None else max_len
@@ -55,11 +59,18 @@ def resolve(
         )
     if architecture is None:
         architecture = found.architecture if mask is None else "encoder" if str(mask) == "full" else "decoder"
-    setting = make_setting(vocab, max_len, architecture, mask, scratch or found.scratch, source_length)
+    setting = make_setting(vocab, max_len, architecture, mask, scratch or found.scratch, source_length, scratch_token)
+    if found.task and identity(scratch_token) != identity(SCRATCH):
+        raise LemmaLensError(f"{name} takes its scratch token, {SCRATCH}, from its task; leave out scratch_token.")
     if found.task and (setting.max_len < found.task.length or not set(found.vocab or ()) <= set(setting.vocab)):
         raise LemmaLensError(
             f"{name} needs max_len {found.task.length} and the tokens {', '.join(found.vocab or ())}; "
             "leave out vocab and max_len, and size it with its parameters."
+        )
+    if not set(map(identity, found.needs)) <= set(map(identity, setting.vocab)):
+        raise LemmaLensError(
+            f"{name} looks for the tokens {' '.join(map(str, found.needs))}, and the vocabulary lacks some of them; "
+            "add them, or choose others with its parameters, which `lemmalens programs` lists."
         )
     return Request(name, found.expression, setting, found.task)
 
@@ -69,12 +80,12 @@ class _Scratch:
     scratch: int
 
 
-def _users_program(program: Any, parameters: dict[str, Any]) -> library.Program:
+def _users_program(program: Any, parameters: dict[str, Any], vocab: Any, max_len: int | None) -> library.Program:
     found = load_reference(program) if isinstance(program, str) else program
     if callable(found) and not isinstance(found, rasp.RASPExpr):
         name = getattr(found, "__name__", "the program")
         try:
-            found = found(**parameters)
+            found = found(**_sizes_for(found, vocab, max_len) | parameters)
         except Exception as error:
             raise LemmaLensError(
                 f"Calling {name} raised {type(error).__name__}: {error}. A program is an S-Op of tracr.rasp, or a "
@@ -83,3 +94,10 @@ def _users_program(program: Any, parameters: dict[str, Any]) -> library.Program:
     elif parameters:
         raise LemmaLensError(f"This program takes no parameters, but was given {', '.join(parameters)}.")
     return found if isinstance(found, library.Program) else library.Program(found)
+
+
+def _sizes_for(function: Callable[..., Any], vocab: Any, max_len: int | None) -> dict[str, Any]:
+    """tracr's programs often take the vocabulary or length that they are compiled for."""
+    known = {"vocab": vocab, "max_len": max_len, "max_seq_len": max_len}
+    required = [key for key, each in inspect.signature(function).parameters.items() if each.default is each.empty]
+    return {key: known[key] for key in required if known.get(key) is not None}

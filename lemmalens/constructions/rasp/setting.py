@@ -38,6 +38,7 @@ class Setting:
     masks: tuple[str, ...] = ("full",)
     scratch: int = 0
     source_length: int = 0
+    scratch_token: Any = SCRATCH
 
     @property
     def length(self) -> int:
@@ -47,6 +48,10 @@ class Setting:
     @property
     def min_len(self) -> int:
         return self.source_length if self.scratch and self.source_length else 1
+
+    @property
+    def has_one_length(self) -> bool:
+        return self.min_len == self.max_len
 
     @property
     def is_aligned(self) -> bool:
@@ -63,7 +68,7 @@ class Setting:
     @property
     def symbols(self) -> list[Any]:
         """The values that `rasp.tokens` can take."""
-        return distinct([*self.vocab, *[SCRATCH] * bool(self.scratch)])
+        return distinct([*self.vocab, *[self.scratch_token] * bool(self.scratch)])
 
     @cached_property
     def _ids(self) -> dict[Hashable, int]:
@@ -105,7 +110,7 @@ class Setting:
         return self._vocab[key]
 
     def with_scratch(self, row: Row) -> Row:
-        return [*row, *[SCRATCH] * self.scratch]
+        return [*row, *[self.scratch_token] * self.scratch]
 
     def layout(self, row: Row) -> Row:
         """The token of each tensor row. A decoder stack has a BOS of its own."""
@@ -131,11 +136,13 @@ def make_setting(
     mask: str | Mask | Sequence[str | Mask] | None = None,
     scratch: int = 0,
     source_length: int | None = None,
+    scratch_token: Any = SCRATCH,
 ) -> Setting:
     require_choice("architecture", architecture, ARCHITECTURES)
     _require_whole("max_len", max_len, 1, MAX_LENGTH)
     _require_whole("scratch", scratch, 0, MAX_LENGTH - max_len)
     words = _checked_vocab(vocab)
+    (scratch_token,) = _checked_vocab([scratch_token])
     split = 0
     if architecture == "encoder-decoder":
         if mask is not None:
@@ -153,8 +160,8 @@ def make_setting(
         masks = tuple(str(Mask.parse(str(each))) for each in listed)
         require_range("The number of masks", len(masks), 1)
     aligned = architecture == "encoder-decoder" and not split
-    tokens = distinct([*words, *[SCRATCH] * bool(scratch), BOS, PAD, *[SLOT] * aligned])
-    return Setting(tuple(words), tuple(tokens), int(max_len), architecture, masks, int(scratch), split)
+    tokens = distinct([*words, *[scratch_token] * bool(scratch), BOS, PAD, *[SLOT] * aligned])
+    return Setting(tuple(words), tuple(tokens), int(max_len), architecture, masks, int(scratch), split, scratch_token)
 
 
 def _require_whole(name: str, value: Any, low: int, high: int) -> None:

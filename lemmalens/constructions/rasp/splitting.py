@@ -3,7 +3,7 @@
 import numpy as np
 
 from lemmalens.constructions.rasp.expressions import label
-from lemmalens.constructions.rasp.setting import SCRATCH, Setting
+from lemmalens.constructions.rasp.setting import Setting
 from lemmalens.constructions.rasp.values import identity, is_number
 from lemmalens.constructions.rasp.variables import Head, Lookup, Lowered, Variable
 from lemmalens.core.errors import LemmaLensError
@@ -30,7 +30,8 @@ def split_heads(lowered: Lowered, setting: Setting) -> dict[Variable, tuple[str,
         raise LemmaLensError(
             f"Cannot split {', '.join(dict.fromkeys(faults))} between an encoder and a decoder: a count or mean may "
             "have keys on both sides, and two softmaxes do not add up to one. Keep its keys to one side with a "
-            f"Select on indices, or compile one stack with mask='prefix:{setting.source_length}'."
+            f"Select on indices, compile one stack with mask='prefix:{setting.source_length}', or leave out scratch "
+            "and source_length, so that the encoder runs the whole program."
         )
     return sides
 
@@ -52,7 +53,7 @@ def _possible(lowered: Lowered, setting: Setting, slots: bool) -> dict[Variable,
     possible = {variable: np.ones(len(variable.groups), dtype=bool) for variable in lowered.variables}
     tokens, split = lowered.variables[2], setting.source_length
     given = [*setting.vocab] if not slots or split < setting.max_len else []
-    here = set(map(identity, given + [SCRATCH] * (slots and bool(setting.scratch))))
+    here = set(map(identity, given + [setting.scratch_token] * (slots and bool(setting.scratch))))
     possible[tokens] = np.array([identity(group[0]) in here for group in tokens.groups])
     if lowered.indices:
         possible[lowered.indices] = (np.arange(setting.length) >= split) == slots

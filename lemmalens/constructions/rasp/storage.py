@@ -20,6 +20,7 @@ _LISTS = ("vocab", "tokens", "masks")
 def program_record(name: str, setting: Setting, truth: dict[str, Any], outputs: list[Any]) -> dict[str, Any]:
     stored = {field.name: getattr(setting, field.name) for field in dataclasses.fields(setting)}
     stored |= {key: [to_plain(value) for value in stored[key]] for key in _LISTS}
+    stored["scratch_token"] = to_plain(setting.scratch_token)
     return {
         "format_version": FORMAT_VERSION,
         "name": name,
@@ -37,7 +38,9 @@ def read_program(metadata: dict[str, Any], cfg: TransformerConfig) -> tuple[Sett
         if record["format_version"] > FORMAT_VERSION:
             raise LemmaLensError(f"This compiled model has format {record['format_version']}; upgrade lemmalens.")
         stored, truth = record["setting"], record["truth"]
-        setting = Setting(**stored | {key: tuple(map(from_plain, stored[key])) for key in _LISTS})
+        fields = {key: from_plain(value) for key, value in stored.items()}
+        fields |= {key: tuple(map(from_plain, stored[key])) for key in _LISTS}
+        setting = Setting(**fields)
         values = list(map(from_plain, record["outputs"]))
         # Use each part once, so that damage shows now.
         Claim(**record["claims"][0])

@@ -72,7 +72,7 @@ def ground_truth(expressions: Expressions, lowered: Lowered, blocks: Blocks, pla
         "output": lowered.output.name,
         "tolerance": blocks.tolerance,
         "error_bound": blocks.error,
-        "guards": _guards(lowered),
+        "guards": _guards(lowered, {place.variable for place in places if place.adds_to_default}),
     }
 
 
@@ -82,14 +82,15 @@ def _directions(variable: Variable) -> list[str]:
     return [variable.name] * variable.numerical + [f"{variable.name}:{group[0]}" for group in variable.groups]
 
 
-def _guards(lowered: Lowered) -> list[dict[str, Any]]:
+def _guards(lowered: Lowered, on_both_sides: set[Variable]) -> list[dict[str, Any]]:
     """In the order of the computation, since what follows a fault is meaningless."""
     guards: list[tuple[float, dict[str, Any]]] = []
     for variable in lowered.computed:
         if variable.raised:
             guards.append((variable.index, {"kind": "raises", "name": variable.name, "reads": [variable.raised.name]}))
         if may_mix(variable):
-            guards.append((variable.index, {"kind": "mixes", "name": variable.name, "reads": [variable.name]}))
+            kind = "sides" if variable in on_both_sides else "mixes"
+            guards.append((variable.index, {"kind": kind, "name": variable.name, "reads": [variable.name]}))
     for each in lowered.raising:
         reads = [each.queries.name, each.keys.name]
         guard = {"kind": "predicate", "name": each.name, "reads": reads, "pairs": pack_pairs(each.raises)}

@@ -9,7 +9,7 @@ import numpy as np
 from networkx.utils import UnionFind
 from tracr.rasp import rasp
 
-from lemmalens.constructions.rasp.values import alike, distinct, identity
+from lemmalens.constructions.rasp.values import alike, distinct, identity, is_number
 from lemmalens.constructions.rasp.variables import NEVER, RAISES, Group, Inexact, Refusal, TooLarge
 
 MAX_NUMBERS = 500_000
@@ -61,11 +61,19 @@ def tabulate(
 
 
 def _tells_apart(expr: rasp.RASPExpr, *calls: tuple[tuple[Any, ...], Any]) -> Inexact:
+    (given, _), (other, _) = calls
+    if not alike(given, other):
+        a, b = next(pair for pair in zip(given, other, strict=True) if not alike(*pair))
+        return Inexact(
+            expr,
+            f"float64 cannot tell {a!r} from {b!r} beside the largest numbers that it can hold; "
+            "bring its numbers closer in size.",
+        )
     first, second = (f"{value!r} on {', '.join(map(repr, arguments))}" for arguments, value in calls)
     return Inexact(
         expr,
         f"it gives {first} but {second}, and a transformer cannot tell those apart; "
-        "round the number first, or compare with a tolerance.",
+        "round the number first, as in round(x, 9), or compare with a tolerance.",
     )
 
 
@@ -86,7 +94,8 @@ def means_by_count(expr: rasp.RASPExpr, numbers: Sequence[Any], most: int) -> di
             raise TooLarge(
                 expr,
                 f"its mean of up to {most} of {len(terms):,} numbers takes too many values to apply a function to "
-                f"(the limit is {MAX_NUMBERS:,}); use fewer distinct numbers or a smaller max_len.",
+                f"(the limit is {MAX_NUMBERS:,}); use fewer distinct numbers or a smaller max_len. "
+                "A LinearSequenceMap has no such limit.",
             )
         sums = sums + terms if len(terms) == 1 else np.unique(sums[:, None] + terms)
         means[count] = (_with_compensated(sums, terms) / count).tolist()
@@ -101,8 +110,21 @@ def _with_compensated(sums: np.ndarray, terms: np.ndarray) -> np.ndarray:
     return np.unique(sums[:, None] + np.spacing(np.abs(sums))[:, None] * np.arange(-8, 9))
 
 
+def linear_factors(function: Callable[..., Any], first: list[Any], second: list[Any]) -> tuple[float, float] | None:
+    """(a, b) if the function gives a x + b y, but for its last bit, on every pair of the numbers."""
+    try:
+        a, b = float(function(1.0, 0.0)), float(function(0.0, 1.0))
+        for x, y in itertools.product(first, second):
+            result, terms = function(x, y), (a * x, b * y)
+            if not (is_number(result) and abs(result - sum(terms)) <= sys.float_info.epsilon * sum(map(abs, terms))):
+                return None
+    except Exception:
+        return None
+    return a, b
+
+
 def combinations(expr: Any, first: list[Any], second: list[Any] | None) -> list[Any]:
-    """Every result of a LinearSequenceMap; `second` is None where both inputs are one variable."""
+    """Every result of a linear SequenceMap; `second` is None where both inputs are one variable."""
     if second is None:
         return distinct(expr.f(x, x) for x in first)
     if len(first) * len(second) <= MAX_PAIRS:
