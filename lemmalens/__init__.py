@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "constructions.rasp.compiling": ["compile"],
+    "constructions.rasp.library": ["total"],
     "constructions.rasp.stock": ["from_tracr"],
     "core.claims": ["Claim", "Verdict"],
     "core.errors": ["LemmaLensError"],
@@ -23,7 +24,7 @@ _NAMES = {
     ],
     "reports.report": ["Report", "Section"],
     "studies.capture.growth": ["fit_growth"],
-    "studies.compiling": ["audit"],
+    "studies.compiling": ["audit", "compile_report"],
     "studies.forecast": ["forecast"],
     "studies.limits": ["limits"],
     "studies.loading": ["load"],

@@ -111,5 +111,7 @@ def test_the_study_takes_a_users_checkpoint(cli):
     verdicts = {claim["id"]: claim["verdict"] for claim in cli("study expressivity --model mine --json").json["claims"]}
     assert verdicts["simulation-model"] == verdicts["squashing-bound-model"] == "verified"
     assert ll.Report.load("runs/expressivity").claim("no-counting-model").verdict == "refuted"
+    random_specimen(2).model.save("rotary")
+    assert "Simulation is left out" in cli("study expressivity --model rotary --only counting,simulation").out
     random_specimen(2, mask="full").model.save("encoder")
     assert "causal" in cli("study expressivity --model encoder --only collapse").err

@@ -204,15 +204,19 @@ def automaton(transitions: Any = "0,1/1,0") -> Program:
 
 def checked_transitions(transitions: Any) -> list[list[int]]:
     try:
+        rows = transitions
         if isinstance(transitions, str):
-            transitions = [map(int, row.split(",")) for row in transitions.split("/")]
-        table = [list(map(operator.index, row)) for row in transitions]
+            rows = [map(int, row.split(",")) for row in transitions.split("/")]
+        table = [list(map(operator.index, row)) for row in rows]
     except (TypeError, ValueError):
         table = []
     if not table or not all(
         row and len(row) == len(table[0]) and 0 <= min(row) <= max(row) < len(table) for row in table
     ):
-        raise LemmaLensError("transitions needs a row for each state with a next state for each symbol, as in 0,1/1,0.")
+        raise LemmaLensError(
+            f"{transitions!r:.60} is no transition table: give a row for each state, counted from 0, with a next "
+            "state for each symbol, as in 0,1/1,0."
+        )
     return table
 
 

@@ -35,14 +35,14 @@ def counting_claim(specimen: Specimen, bos: bool = False) -> Claim:
     )
 
 
-def counting_section(others: list[Specimen], seed: int) -> Section:
-    name = "a random transformer with no mask and no positional code"
-    shape = {"mask": "full", "positional": None, "dtype": "float64"}
-    claims = [
-        counting_claim(random_specimen(seed, "random", name, **shape)),
-        counting_claim(random_specimen(seed, "with-bos", f"{name}, given a BOS token", **shape), bos=True),
-        *map(counting_claim, others),
-    ]
+def counting_section(specimen: Specimen, seed: int, with_random: bool) -> Section:
+    claims = [counting_claim(specimen)]
+    if with_random:
+        name = "a random transformer with no mask and no positional code"
+        shape = {"mask": "full", "positional": None, "dtype": "float64"}
+        bare = counting_claim(random_specimen(seed, "random", name, **shape))
+        with_bos = counting_claim(random_specimen(seed, "with-bos", f"{name}, given a BOS token", **shape), bos=True)
+        claims = [bare, with_bos, *claims]
     return Section(
         "No counting without positions",
         "Softmax attention sees shares, not counts. With nothing to mark a position, doubling a prompt changes no "

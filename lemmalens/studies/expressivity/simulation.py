@@ -105,17 +105,12 @@ def _layer_outputs(model: Transformer, prompts: Int[np.ndarray, "batch pos"]) ->
     return model.run_with_cache(prompts, names_filter=name)[1][name].numpy()
 
 
-def simulation_section(specimens: list[Specimen]) -> Section:
-    skipped = "".join(
-        f" This does not apply to {specimen.name}, which has a positional code."
-        for specimen in specimens
-        if not can_simulate(specimen)
-    )
+def simulation_section(specimen: Specimen) -> Section:
     return Section(
         "Simulating attention",
         "RASP attends only evenly, yet over a finite vocabulary it can reproduce softmax attention: count the visible "
-        "positions that hold each token, and look the output up from the counts and the query's token." + skipped,
-        [simulation_claim(specimen) for specimen in specimens if can_simulate(specimen)],
+        "positions that hold each token, and look the output up from the counts and the query's token.",
+        [simulation_claim(specimen)],
         [
             Formula(
                 r"y = \frac{\sum_c n_c\, e^{s(q, c)}\, v_c}{\sum_c n_c\, e^{s(q, c)}}",

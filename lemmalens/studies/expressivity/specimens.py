@@ -63,7 +63,10 @@ def loaded_specimen(model: Any, name: str, tokens: tuple[int, ...] | None) -> Sp
     if not getattr(cfg, "d_vocab", None) or not hasattr(cfg, "d_model") or (is_ours and cfg.n_encoder_layers):
         raise LemmaLensError(f"{name} is not a single stack of softmax attention on tokens, which these claims need.")
     if cfg.n_layers < 1 or cfg.n_ctx < 16:
-        raise LemmaLensError(f"These claims need a layer and 16 positions; {name} has {cfg.n_layers} and {cfg.n_ctx}.")
+        raise LemmaLensError(
+            f"{name} has depth {cfg.n_layers} and {cfg.n_ctx} positions, but these claims need at least one layer and "
+            "16 positions; use a model made for longer prompts."
+        )
     tokens = tokens or tuple(range(min(10, cfg.d_vocab)))
     if len(set(tokens)) < 2 or not all(0 <= token < cfg.d_vocab for token in tokens):
         raise LemmaLensError(f"--tokens needs at least two different token ids from 0 to {cfg.d_vocab - 1}.")

@@ -16,7 +16,7 @@ from lemmalens.studies.expressivity.collapse import collapse_section
 from lemmalens.studies.expressivity.counting import counting_section
 from lemmalens.studies.expressivity.padding import padding_section
 from lemmalens.studies.expressivity.random_layers import random_layers_section
-from lemmalens.studies.expressivity.simulation import simulation_section
+from lemmalens.studies.expressivity.simulation import can_simulate, simulation_section
 from lemmalens.studies.expressivity.specimens import Specimen, loaded_specimen, random_specimen
 from lemmalens.studies.expressivity.squashing import squashing_section
 from lemmalens.studies.expressivity.thought import Trial, on_every_word, on_random_words, thought_section
@@ -79,17 +79,26 @@ def expressivity(
 
     seeds, decoder = [seed + i for i in range(plan.seeds)], random_specimen(seed)
     bare = random_specimen(seed, "no-positions", "a random decoder with no positional code", positional=None)
+    warnings = []
+    if model is not None and not can_simulate(checkpoint()) and "simulation" in chosen:
+        warnings.append(f"Simulation is left out: it needs a layer with no positional code, and {model} has one.")
+        chosen = [part for part in chosen if part != "simulation"]
+
+    def specimens(*random_ones: Specimen) -> list[Specimen]:
+        """A user's checkpoint stands alone; GPT-2 stands beside random models."""
+        return [checkpoint()] if model is not None else [*random_ones, checkpoint()]
+
     with Runner(workers, scheduler).storing_in(out) as runner:
         makers: dict[str, Callable[[], Section]] = {
-            "counting": lambda: counting_section([checkpoint()], seed),
-            "collapse": lambda: collapse_section([bare, decoder, checkpoint()], plan.longest, plan.prompts, seed),
-            "squashing": lambda: squashing_section([decoder, checkpoint()], plan.squashing_length, plan.prompts, seed),
+            "counting": lambda: counting_section(checkpoint(), seed, with_random=model is None),
+            "collapse": lambda: collapse_section(specimens(bare, decoder), plan.longest, plan.prompts, seed),
+            "squashing": lambda: squashing_section(specimens(decoder), plan.squashing_length, plan.prompts, seed),
             "thought": lambda: thought_section(_trials(plan, table, seed), seed),
             "padding": lambda: padding_section(plan.trained_lengths, plan.product_steps, seed, runner),
             "random-layers": lambda: random_layers_section(
                 plan.modulus, plan.widths, plan.addition_steps, seeds, runner
             ),
-            "simulation": lambda: simulation_section([bare] if model is None else [bare, checkpoint()]),
+            "simulation": lambda: simulation_section(bare if model is None else checkpoint()),
         }
         sections = []
         for part in (part for part in PARTS if part in chosen):
@@ -98,7 +107,6 @@ def expressivity(
     options = {"preset": preset, "seed": seed, "model": model, "automaton": automaton}
     options |= {"tokens": ",".join(map(str, tokens or ())) or None, "only": ",".join(only) or None}
     flags = [word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))]
-    about_model = [claim.id for section in sections for claim in section.claims if claim.id.endswith("-model")]
     return Report(
         "Expressivity",
         "Which published limits and constructions hold on real weights?",
@@ -106,7 +114,8 @@ def expressivity(
         command=shlex.join(["lemmalens", "study", "expressivity", *flags]),
         configuration={**options, **asdict(plan)},
         seeds=seeds if "random-layers" in chosen else [seed],
-        headline=about_model if model and about_model else [section.claims[0].id for section in sections],
+        warnings=warnings,
+        headline=[section.claims[0].id for section in sections],
     )
 
 
