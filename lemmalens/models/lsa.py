@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -26,7 +27,8 @@ class LsaConfig:
     """A position holds `d` inputs and a label.
 
     A "dense" layer has free P and Q. In a "structured" one, P is zero but for its last row b, and Q = [A, 0].
-    `n_seeds` independent models run as one batch.
+    `n_seeds` independent models run as one batch. Q and A are stored times the square of `unit`, the inputs' rough
+    size, so that the same first weights and learning rate suit data in any units.
     """
 
     d: int
@@ -34,6 +36,7 @@ class LsaConfig:
     form: str = "dense"
     n_seeds: int = 1
     dtype: str = "float64"
+    unit: float = 1.0
 
     # What the trainer and the probes ask of any model's configuration.
     n_heads: ClassVar[int] = 1
@@ -46,6 +49,7 @@ class LsaConfig:
         require_range("The number of seeds", self.n_seeds, 1, 1000)
         require_choice("form", self.form, FORMS)
         require_choice("dtype", self.dtype, ("float32", "float64"))
+        require_range("unit", self.unit, 1e-100, 1e100)
 
     @property
     def d_input(self) -> int:
@@ -63,7 +67,7 @@ class LsaConfig:
 class _Attention(nn.Module):
     def __init__(self, cfg: LsaConfig) -> None:
         super().__init__()
-        self.dense = cfg.form == "dense"
+        self.dense, self.unit = cfg.form == "dense", cfg.unit
         rows = cfg.d + 1
         shapes = {"P": (rows, rows), "Q": (rows, rows)} if self.dense else {"b": (rows,), "A": (rows, cfg.d)}
         for name, shape in shapes.items():
@@ -71,14 +75,18 @@ class _Attention(nn.Module):
             self.register_parameter(name, nn.Parameter(weight))
         self.hook_gram, self.hook_attn_scores = HookPoint(), HookPoint()
 
+    def _weights(self) -> tuple[Tensor, Tensor]:
+        first, second = (getattr(self, name) for name in ("PQ" if self.dense else "bA"))
+        return first, second if self.unit == 1 else second / self.unit**2
+
     def matrices(self) -> tuple[Float[Tensor, "seed row row"], Float[Tensor, "seed row row"]]:
-        first, second = self.parameters()
+        first, second = self._weights()
         if self.dense:
             return first, second
         return F.pad(first[:, None], (0, 0, second.shape[-1], 0)), F.pad(second, (0, 1))
 
     def factors(self) -> tuple[Float[Tensor, "seed row"], Float[Tensor, "seed row d"]]:
-        first, second = self.parameters()
+        first, second = self._weights()
         return (first[:, -1], second[..., :-1]) if self.dense else (first, second)
 
     def forward(self, resid: Float[Tensor, "batch pos row"]) -> Float[Tensor, "batch pos row"]:
@@ -124,7 +132,13 @@ class LinearAttention(HookedModel):
     @classmethod
     def from_weights(cls, first: Any, second: Any) -> Self:
         """One model from P and Q [layer, d + 1, d + 1], or from b [layer, d + 1] and A [layer, d + 1, d]."""
-        first, second = (torch.as_tensor(weight, dtype=torch.float64) for weight in (first, second))
+        try:
+            first, second = (
+                torch.as_tensor(weight if isinstance(weight, Tensor) else np.array(weight, float), dtype=torch.float64)
+                for weight in (first, second)
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise LemmaLensError(f"The weights must be two arrays of numbers ({error}).") from error
         if second.ndim != 3 or first.shape[:1] != second.shape[:1]:
             raise LemmaLensError("Give P and Q, or b and A, each with one entry per layer along its first axis.")
         form, names = ("dense", "PQ") if first.ndim == 3 else ("structured", "bA")
@@ -196,14 +210,27 @@ def lsa_for(
     form: str = "dense",
     std: float = 0.1,
     dtype: str = "float64",
+    unit: float | None = None,
 ) -> LinearAttention:
     """A random model that fits the task; with a list of seeds, that many as one batch."""
+    require_regression(task)
+    n_seeds = 1 if isinstance(seed, int) else len(seed)
+    cfg = LsaConfig((task.d_input or 0) - 1, layers, form, n_seeds, dtype, _unit_of(task) if unit is None else unit)
+    model = LinearAttention(cfg).randomise(seed, std)
+    model.metadata["task"] = {"name": task.name, "parameters": task.parameters()}
+    return model
+
+
+def require_regression(task: Task) -> None:
     if (task.d_input or 0) < 2 or task.answers is not None or list(task.readout) != [task.length - 1]:
         raise LemmaLensError(
             f"Linear attention needs real vectors in and one number out, at the last position, which the task "
             f"{task.name} does not have. Use a task such as markov or ar, or the model gpt2."
         )
-    n_seeds = 1 if isinstance(seed, int) else len(seed)
-    model = LinearAttention(LsaConfig((task.d_input or 0) - 1, layers, form, n_seeds, dtype)).randomise(seed, std)
-    model.metadata["task"] = {"name": task.name, "parameters": task.parameters()}
-    return model
+
+
+def _unit_of(task: Task) -> float:
+    """1 for data of ordinary size, or else the power of 4 below their root mean square, which is exact to divide by."""
+    inputs = task.sample(max(1, 20_000 // task.length), np.random.default_rng(0)).inputs
+    size = np.sqrt(np.square(inputs, dtype=float).mean())
+    return float(4 ** np.floor(np.log2(size) / 2)) if 0 < size < 0.5 or 4 <= size < np.inf else 1.0

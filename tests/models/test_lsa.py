@@ -8,6 +8,7 @@ from lemmalens.models.checkpoints import read_checkpoint
 from lemmalens.models.lsa import LinearAttention, LsaConfig, lsa_for
 from lemmalens.models.lsa_fitting import GramData, fit_adam, fit_lbfgs, predict
 from lemmalens.models.lsa_forms import gram_of, textbook
+from lemmalens.tasks.ar import AR
 from lemmalens.tasks.bilinear import QuadraticLoss, best_layer, features, grams, phi
 from lemmalens.tasks.markov import Markov
 
@@ -27,6 +28,24 @@ def test_every_form_equals_the_textbook_one(form, layers):
     torch.testing.assert_close(model(inputs), expected, rtol=1e-10, atol=1e-12)
     torch.testing.assert_close(model.from_gram(gram_of(inputs), inputs[:, -1, :-1]), expected[:, -1])
     torch.testing.assert_close(model.member(1).run_with_cache(inputs)[0], expected[..., 1:2])
+
+
+@pytest.mark.parametrize(("d", "positions"), [(2, 2), (4, 10), (9, 11)])
+def test_odd_lengths_and_wide_inputs_equal_the_textbook_form(d, positions):
+    model, inputs = LinearAttention(LsaConfig(d, 3, n_seeds=2)).randomise([0, 1]), prompts(d)[:, :positions]
+    torch.testing.assert_close(model(inputs), textbook(model.matrices(), inputs), rtol=1e-10, atol=1e-12)
+
+
+def test_training_does_not_depend_on_the_units_of_the_series(tmp_path):
+    found = []
+    for sigma in (1.0, 1 / 16):
+        task = AR(sigma=sigma, n=12)
+        model = lsa_for(task)
+        training.train(model, task, training.Recipe(20, 32, 0.05, clip=None))
+        model.save(tmp_path / str(sigma))
+        loaded = LinearAttention.from_checkpoint(read_checkpoint(tmp_path / str(sigma)))
+        found.append(training.predict(loaded, task, task.sample(50, np.random.default_rng(0))) / sigma)
+    np.testing.assert_allclose(*found, atol=0.01)
 
 
 def test_one_layer_is_linear_in_the_features():

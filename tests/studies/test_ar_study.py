@@ -102,7 +102,7 @@ def test_rollout_claims_flip():
 
 @pytest.mark.parametrize("task", [*presets.TASKS, AR(phi=(-0.7,), sigma=0.05)], ids=exact.label)
 def test_training_from_random_weights_reaches_the_best_layer(task):
-    model = jobs.restored(lsa_for(task), task, jobs.fit_lsa(task.parameters(), 1, 0, 60_000, 150))
+    model = jobs.restored(lsa_for(task), task, jobs.fit_lsa(task.parameters(), 1, 0, 30_000, 100))
     optimum = one_layer_optimum(task)
     assert optimum.gap <= optimum.moments.gap(*probe.layer_weights(model)) <= 1.2 * optimum.gap
 

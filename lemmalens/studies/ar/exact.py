@@ -50,7 +50,7 @@ def feature_errors(model: LinearAttention, inputs: np.ndarray) -> np.ndarray:
 def cubic_section(tasks: Sequence[AR], seed: int) -> Section:
     rng = np.random.default_rng(seed)
     errors = [
-        feature_errors(lsa_for(task, 1, seed + index, std=1.0), task.sample(100, rng).inputs)
+        feature_errors(lsa_for(task, 1, seed + index, std=1.0, unit=1.0), task.sample(100, rng).inputs)
         for task in tasks
         for index in range(10)
     ]

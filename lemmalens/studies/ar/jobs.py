@@ -28,14 +28,15 @@ TRAINING, VALIDATION, TEST = 1, 2, 3
 def fit_lsa(parameters: dict, layers: int, seed: int, paths: int, evaluations: int) -> dict[str, Any]:
     """L-BFGS from random weights on this run's own paths. It sees noisy next values, never the true rule."""
     task = build(AR, parameters, "ar")
-    model = lsa_for(task, layers, seed)
+    model = lsa_for(task, layers, seed, unit=1.0)
     data = GramData.sample(task, paths, np.random.default_rng([TRAINING, seed]))
     # Trained on standardised paths, so that the same starting weights suit any units.
     spread = float(data.targets.std())
     fit_lbfgs(model, GramData(data.gram / spread**2, data.query / spread, data.targets / spread), evaluations, 1e-8)
+    unit = lsa_for(task).cfg.unit  # that of the model which these weights are restored into
     with torch.no_grad():
         for block in model.blocks:
-            block.attn.Q /= spread**2
+            block.attn.Q /= (spread / unit) ** 2
     return _weights(model)
 
 
@@ -53,7 +54,7 @@ def fit_on_budget(
 
 def new_model(kind: str, task: AR, seed: int) -> HookedModel:
     if kind == "lsa":
-        return lsa_for(task, 1, seed)
+        return lsa_for(task, 1, seed, unit=1.0)
     if kind == "gpt2":
         return gpt2_for(task, layers=1, width=16, seed=seed)
     # As in LSA: no embedding, bias, norm, MLP or positions, and the forecast is the query's last entry.

@@ -44,7 +44,7 @@ def fit_attention(name: str, past: np.ndarray, linear: LinearFit, plan: Plan) ->
         model = gpt2_for(layout, layers=1, width=16, heads=1, seed=plan.seed, d_mlp=0, normalization_type=None)
     else:
         # The hybrid starts as its linear head, and stays there unless validation says that attention helps.
-        model = lsa_for(layout, seed=plan.seed, form="structured", std=0.01 if name == "hybrid" else 0.1)
+        model = lsa_for(layout, seed=plan.seed, form="structured", std=0.01 if name == "hybrid" else 0.1, unit=1.0)
     _train_with_early_stop(model, loss, sliding_window_view(past, plan.context + 1), plan)
     return next_value
 
