@@ -3,6 +3,7 @@
 Whiten the prompt and split it into a direction and a radius R, which are independent, with R^2 chi-square on n
 degrees of freedom. The layer's forecast is R^3 f(direction) and the Bayes forecast is R g(direction). Whatever f
 is, Cauchy-Schwarz leaves a gap of at least v (1 - E[R^4]^2 / (E[R^2] E[R^6])), which is 2v / (n + 4).
+The forecast is cubic because the layer has no bias or embedding, and the query's label is 0.
 
 The certificate lists processes with their v. The checker works in rational arithmetic: it confirms that each is
 stationary, works v out again, and confirms that it is positive.

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from pathlib import Path
@@ -151,6 +152,15 @@ def test_the_exact_bound_agrees_with_simulation(task):
     forecasts = features(*grams(batch.inputs)) @ bound.loss.minimiser(task.lags).ravel()
     sampled = ll.Interval.of_mean((forecasts - task.mixture.bayes_forecast(batch.hidden["series"])[:, 0]) ** 2, 0.999)
     assert sampled.low < bound.gap < sampled.high < 1.1 * bound.gap
+
+
+def test_the_best_of_all_cubic_forecasts_has_the_floor_as_its_gap():
+    task = AR(phi=(1.1, -0.5), sigma=2.0, n=4)
+    series = task.paths(50_000, 4, np.random.default_rng(0))[0]
+    terms = itertools.combinations_with_replacement(range(4), 3)
+    cubics = np.stack([series[:, term].prod(1) for term in terms], 1)
+    least = np.linalg.lstsq(cubics, series[:, -2:] @ [-0.5, 1.1])[1][0] / len(series)
+    assert least == pytest.approx(bounds.cubic_floor(task.mixture, 4), rel=0.04)
 
 
 @pytest.mark.parametrize("n", [10_000, 1_000_000])

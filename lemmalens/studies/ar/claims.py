@@ -49,8 +49,12 @@ def positive_gap(processes: Sequence[Process]) -> Claim:
         v = explained_variance([Fraction(str(value)) for value in process.phi], Fraction(str(process.sigma)))
         listed.append({"phi": list(process.phi), "sigma": process.sigma, "v": str(v)})
     if all(entry["v"] != "0" for entry in listed):
-        finding = "The forecast is cubic in the series and the true rule is linear, so they agree at one scale at most."
-        return proved_claim("gap-positive", {"kind": "cubic_gap", "processes": listed}, finding=finding, source=SOURCE)
+        finding = (
+            "With no bias and a 0 in the query's label, the forecast is cubic in the series. The true rule is linear, "
+            "so they agree at one scale at most. The checker confirms the premises of that argument."
+        )
+        source = f"That the gap is positive: {SOURCE}. The floor 2v/(n + 4) is derived in lemmalens"
+        return proved_claim("gap-positive", {"kind": "cubic_gap", "processes": listed}, finding=finding, source=source)
     statement = "Every one-layer LSA has a larger mean squared error than the true linear rule."
     finding = "With all coefficients zero the series is white noise, and a layer of zero weights is optimal."
     return _for_all("gap-positive", statement, listed, lambda row: row["v"] != "0", "the given processes", finding)
