@@ -90,7 +90,7 @@ def test_attention_wins_on_a_series_that_is_not_linear():
     values = [0.3]
     for _ in range(400):
         values.append(2.59 * values[-1] * (1 - values[-1] ** 2))
-    report = forecast(values, order=1, context=2, horizon=1, refits=1, models="softmax")
+    report = forecast(values, order=1, context=2, horizon=1, refits=1, steps=100, models="softmax")
     assert report.data["beats_linear_baseline"] == ["softmax"]
 
 
@@ -102,6 +102,14 @@ def test_the_verdict_follows_the_errors():
     ]
     assert verdicts == ["measured", "refuted", "inconclusive", "refuted"]
     assert not beats_baseline("lsa", 0 * baseline, 1e-14 * baseline, 1.0, 6, 0).holds
+
+
+def test_an_undecided_model_is_not_called_alike_and_a_copy_of_ar_is():
+    trending = noise(120) + np.arange(120) / 2 + 10 * np.sin(np.arange(120) * np.pi / 6)
+    report = forecast(trending, models="mean", horizon=12)
+    ratio = report.claim("mean-beats-ar").evidence["error_ratio"]
+    assert ratio > 20 and f"mean ({ratio:.3g})" in report.data["conclusion"]
+    assert "equal AR's" in forecast(1e9 * noise(60), order=0, models="mean").claims[0].finding
 
 
 def test_intervals_cover_the_mean_of_overlapping_errors():

@@ -66,13 +66,20 @@ def describe(report: Report) -> str:
 
 def _conclusion(claims: dict[str, Claim]) -> str:
     winners = [MODELS[name] for name, claim in claims.items() if claim.holds]
-    undecided = [MODELS[name] for name, claim in claims.items() if claim.verdict is Verdict.INCONCLUSIVE]
+    # An undecided model may still have erred far more, if unevenly, so its ratio is given with its name.
+    undecided = [
+        f"{MODELS[name]} ({claim.evidence['error_ratio']:.3g})"
+        for name, claim in claims.items()
+        if claim.verdict is Verdict.INCONCLUSIVE
+    ]
     if not claims:
         return "Only the linear baseline was run."
     lead = "No model beats the linear baseline" + " by more than chance could explain" * bool(undecided) + "."
     if winners:
         lead = f"These beat the linear baseline: {', '.join(winners)}."
-    return lead + (f" The backtest cannot tell these from it: {', '.join(undecided)}." if undecided else "")
+    if not undecided:
+        return lead
+    return f"{lead} Undecided, with mean squared error as a multiple of the baseline's: {', '.join(undecided)}."
 
 
 def _final_forecast(series: TimeSeries, plan: Plan, found: Backtest) -> dict[str, Any]:

@@ -61,11 +61,15 @@ def beats_baseline(
         )
     own, baseline = (errors**2).mean(axis=1), (baseline_errors**2).mean(axis=1)
     gain = dependent_mean(baseline - own, horizon, 1 - 0.05 / rivals)
+    finding = f"Its mean squared error is {own.mean():.4g} and AR's {baseline.mean():.4g}; the gain is {gain}."
+    if np.abs(baseline - own).max() <= _NEGLIGIBLE * variance:
+        finding = f"Its errors equal AR's, but for rounding: the mean squared error of both is {own.mean():.4g}."
     return Claim.from_interval(
         id,
         statement,
         gain,
         above=_NEGLIGIBLE * variance,
         seeds=[seed],
-        finding=f"Its mean squared error is {own.mean():.4g} and AR's {baseline.mean():.4g}; the gain is {gain}.",
+        finding=finding,
+        error_ratio=own.mean() / baseline.mean() if baseline.any() else math.inf,
     )
