@@ -15,7 +15,7 @@ def spelled(task: Markov | MarkovTokens) -> str:
 
 def coefficient_panel(title: str, X: np.ndarray, role: Role) -> Panel:
     columns = [f"{i},{k}" for i, k in zip(*np.triu_indices(len(X) + 1), strict=True)]
-    return Panel(title, X, [str(j) for j in range(len(X))], columns, "query input j", "Gram entry i,k", role)
+    return Panel(title, X, [str(j) for j in range(len(X))], columns, "input j", "Gram entry i,k", role)
 
 
 def weight_panel(title: str, b: np.ndarray, A: np.ndarray, role: Role) -> Panel:

@@ -25,6 +25,7 @@ from lemmalens.tasks.markov_optimum.recovery import (
 
 LARGEST_PLANTED_D = 100
 _NOISE = 1e-6
+_LIKE_ROUNDING = 1e-3
 _HARDNESS = (
     "Solving b'D_r a = X_r is NP-hard when the matrices D_r are part of the input: Partition reduces to it. In linear "
     "attention the D_r are fixed, each row of X is a product of two linear forms, and b is their common factor, which "
@@ -43,6 +44,7 @@ def recovery_report(X: Any, tolerance: float = TOLERANCE) -> Report:
     X = checked_coefficients(X if file is None else read_coefficients(Path(file)))
     found = recover(X, tolerance)
     claim = recovery_claim("realisable", "Some one-layer weights (b, A) give the coefficients X.", X, found)
+    rounded = f"If X was rounded, allow for that: these weights pass with --tolerance {2 * found.residual:.1g}."
     data = {"d": len(X), "realisable": found.realisable, **vars(found)}
     title = "Recovered weights" if found.realisable else "The nearest weights found"
     panel = weight_panel("weights", found.b, found.A, "construction")
@@ -58,6 +60,7 @@ def recovery_report(X: Any, tolerance: float = TOLERANCE) -> Report:
         command=shlex.join(["lemmalens", "recover", Path(file).name, "--tolerance", str(tolerance)]) if file else "",
         configuration={"X": X, "tolerance": tolerance},
         data=data,
+        warnings=[rounded] if not found.realisable and found.residual < _LIKE_ROUNDING else [],
         headline=["realisable"],
     )
 

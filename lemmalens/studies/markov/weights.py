@@ -31,7 +31,7 @@ def near_optimum_claim(id: str, who: str, losses: Mapping[str, float], optimum: 
     if finished:
         worst = max(finished.values())
         which = "The loss" if len(losses) == 1 else "The highest loss"
-        finding = f"{which} is {worst:.6f}, {worst / best - 1:.3%} above the best. {finding}"
+        finding = f"{which} is {worst:.6f}, {worst / best - 1:z.3%} above the best. {finding}"
     if diverged:
         finding += f" Diverged: {', '.join(diverged)}."
     if optimum.sampling:

@@ -50,6 +50,8 @@ def _from_table(text: str) -> list[list[float]]:
         values = [_number(cell) for cell in cells]
         if not cells or (not rows and all(value is None for value in values)):
             continue
+        if not rows and not cells[0] and values[1:] == list(range(len(cells) - 1)):
+            raise ValueError("it has row and column numbers; in pandas, write it with header=False, index=False")
         if None in values:
             column = values.index(None)
             raise ValueError(
