@@ -28,6 +28,7 @@ _NAMES = {
     "studies.forecast": ["forecast"],
     "studies.limits": ["limits"],
     "studies.loading": ["load"],
+    "studies.lsa": ["lsa"],
     "studies.optimum": ["optimum"],
     "studies.probe": ["probe"],
     "studies.sweep.study": ["sweep"],

@@ -13,7 +13,7 @@ from lemmalens.models.transformer import Transformer
 from lemmalens.tasks.base import Task
 
 # The batch size and learning rate that each kind of model trains with, unless told otherwise.
-_DEFAULTS = {"gpt2": (32, 3e-3), "attention-only": (32, 3e-3), "lsa": (512, 1e-2), "disentangled": (128, 3e-2)}
+_DEFAULTS = {"gpt2": (32, 3e-3), "attention-only": (32, 3e-3), "lsa": (512, 3e-2), "disentangled": (128, 3e-2)}
 
 
 @dataclass(frozen=True)
