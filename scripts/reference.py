@@ -15,6 +15,7 @@ import typer
 import lemmalens
 from lemmalens.cli.app import build_app
 from lemmalens.constructions.rasp.library import PROGRAMS
+from lemmalens.constructions.rasp.model import CompiledModel
 from lemmalens.core.documents import plain, to_json
 from lemmalens.core.files import write_atomically
 from lemmalens.tasks.registry import built_in_tasks
@@ -22,6 +23,10 @@ from lemmalens.tasks.registry import built_in_tasks
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
 PINNED = ROOT / "tests" / "public_surface.json"
+COMPILED_METHODS = [
+    *("run", "run_batch", "generate", "to_tokens", "run_with_cache", "rows", "decode", "token_labels", "head_labels"),
+    *("read_variables", "residual_view", "interpret", "check", "save"),
+]
 INTRODUCTION = """# Reference
 
 `python -m scripts.reference` writes this page from the code.
@@ -53,13 +58,15 @@ def parameters(value: Any) -> list[inspect.Parameter]:
 
 
 def callables() -> Iterator[tuple[str, Any]]:
-    """Each public name, and each public method of a public class."""
+    """Each public name, each public method of a public class, and those of a compiled model."""
     for name in sorted(lemmalens.__all__, key=lambda name: (name[0].isupper(), name)):
         value = getattr(lemmalens, name)
         yield name, value
         for member in vars(value) if isinstance(value, type) else ():
             if not member.startswith("_") and inspect.isroutine(getattr(value, member, None)):
                 yield f"{name}.{member}", getattr(value, member)
+    for member in COMPILED_METHODS:
+        yield f"model.{member}", getattr(CompiledModel, member)
 
 
 def surface() -> dict[str, dict[str, list[str]]]:
@@ -90,11 +97,13 @@ def _command_entry(path: str, command: Any) -> str:
 
 def _python_entry(name: str, value: Any) -> str:
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters(value)])
-    call = f"`ll.{name}{bare if bare.parameters or not isinstance(value, type) else ''}`"
+    owner = "" if name.startswith("model.") else "ll."
+    call = f"`{owner}{name}{bare if bare.parameters or not isinstance(value, type) else ''}`"
     text = inspect.cleandoc(value.__doc__ or "")
     # A dataclass with no docstring gets its signature as one.
     text = "" if text.startswith(f"{name}(") else text
-    return f"- {call} {_cell(text)}".strip() if "." in name else f"### {name}\n\n{call}\n\n{text}".strip()
+    heading = "### The model that compile returns\n\n" if name == f"model.{COMPILED_METHODS[0]}" else ""
+    return f"{heading}- {call} {_cell(text)}".strip() if "." in name else f"### {name}\n\n{call}\n\n{text}".strip()
 
 
 def page() -> str:
