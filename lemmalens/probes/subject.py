@@ -1,6 +1,5 @@
 """A model bound to a task. Probes speak in the task's symbols and positions; this translates."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,10 +88,6 @@ class Subject:
             return None
         parts = [name.split(".") for name in self.attention_layers]
         return [self.model.head_labels(f"{stack}.{{}}.{kind}")[int(layer)] for stack, layer, kind in parts]
-
-    def with_model(self, model: Any) -> "Subject":
-        """The same binding for a model of the same shape, such as an untrained twin."""
-        return dataclasses.replace(self, model=model.to(self.device))
 
     def inputs(self, batch: Batch) -> Tensor:
         """What the model reads: token ids [batch, model pos], or vectors."""

@@ -139,10 +139,6 @@ class Markov(Task):
         weights = np.stack(counts, axis=1) + self.prior[last]
         return weights / weights.sum(1, keepdims=True)
 
-    def known_law(self, batch: Batch) -> Float[np.ndarray, "batch state"]:
-        """The law of the query's label for one who is told the kernel."""
-        return batch.hidden["kernel"][np.arange(len(batch)), batch.inputs[:, -1, -2].astype(int)]
-
     def predictors(self, batch: Batch) -> dict[str, Predictions]:
         values = np.arange(self.states, dtype=float)[:, None]
         return {

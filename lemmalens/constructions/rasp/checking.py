@@ -1,6 +1,7 @@
 """Weights against the interpreter, and the interpreter under a mask against itself without one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lemmalens.constructions.rasp.inputs import Inputs
@@ -41,9 +42,7 @@ def mask_is_enough(setting: Setting, masked: Interpreter, inputs: Inputs) -> Cla
         return claim
     causal = all(mask.startswith(("causal", "prefix")) for mask in setting.masks)
     needs = "the future" if causal else "tokens that the mask hides"
-    return Claim(
-        claim.id, claim.statement, claim.verdict, f"The program needs {needs}. {claim.finding}", claim.evidence
-    )
+    return replace(claim, finding=f"The program needs {needs}. {claim.finding}")
 
 
 def unchecked() -> Claim:
