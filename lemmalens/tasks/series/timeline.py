@@ -23,7 +23,7 @@ class Timeline:
 
     ticks: np.ndarray
     label: Callable[[float], str]
-    seasons: Callable[[float], int | None] = lambda step: None
+    seasons: Callable[..., int | None] = lambda step: None
     tolerance: float = 1e-6
 
     @property
