@@ -46,7 +46,7 @@ def dense_readout(layers: Matrices, gram: Float[Tensor, "batch row row"]) -> Flo
     *inner, (last_P, last_Q) = layers
     # With prompts along the last axis, arithmetic on tiny matrices is vectorised across them.
     current = gram.permute(1, 2, 0).contiguous()[None]
-    transitions: list[torch.Tensor] = []
+    transitions: list[Tensor] = []
     for P, Q in inner:
         if transitions:
             current = _product(_product(transitions[-1], current), transitions[-1].transpose(1, 2))
