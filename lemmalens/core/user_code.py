@@ -30,14 +30,15 @@ def load_reference(reference: str) -> Any:
 
 def _run_file(path: Path, module_name: str) -> Any:
     spec = importlib.util.spec_from_file_location(module_name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     # The file may import its neighbours, which must not shadow installed packages.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
         with redirect_stdout(sys.stderr):
-            spec.loader.exec_module(module)
+            # From the source: Python's bytecode cache misses an edit of equal size within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[module_name]
         raise LemmaLensError(f"Running {path} raised {type(error).__name__}: {error}. Fix the file.") from error

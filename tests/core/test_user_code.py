@@ -1,0 +1,12 @@
+import os
+
+from lemmalens.core.user_code import load_reference
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    file = tmp_path / "own.py"
+    for value in (6, 8):
+        file.write_text(f"answer = {value}\n")
+        os.utime(file, (1, 1))
+        assert load_reference(f"{file}:answer") == value
