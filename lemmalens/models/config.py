@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lemmalens.core.errors import LemmaLensError, require_choice, require_range
+from lemmalens.core.errors import LemmaLensError, require_choice, require_positive, require_range
 from lemmalens.core.masks import Mask
 
 T = TypeVar("T")
@@ -63,6 +63,9 @@ class TransformerConfig:
                 raise LemmaLensError(f"{name} lists {len(values)} values; give one, or one for each layer.")
         for mask in (self.encoder_mask, *(at_layer(self.mask, layer) for layer in range(self.n_layers))):
             Mask.parse(mask)
+        for layer in range(self.n_layers) if self.attn_scale is not None else ():
+            require_positive("attn_scale", at_layer(self.attn_scale or 0.0, layer))
+        require_range("eps", self.eps, 0, 1)
         if self.weight_count > MAX_PARAMETERS:
             raise LemmaLensError(
                 f"This model has about {self.weight_count:,} weights and the limit is {MAX_PARAMETERS:,}; "

@@ -94,3 +94,10 @@ def test_a_newer_checkpoint_asks_for_an_upgrade(tmp_path):
     config.write_text(json.dumps({**json.loads(config.read_text()), "format_version": 99}))
     with pytest.raises(ll.LemmaLensError, match="upgrade"):
         ll.load(tmp_path)
+
+
+@pytest.mark.parametrize("setting", ["attn_scale", "eps"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1.0])
+def test_a_setting_that_would_silently_spoil_the_outputs_is_refused(setting, value):
+    with pytest.raises(ll.LemmaLensError, match=setting):
+        model_with(**{setting: value})
