@@ -63,8 +63,9 @@ class TransformerConfig:
                 raise LemmaLensError(f"{name} lists {len(values)} values; give one, or one for each layer.")
         for mask in (self.encoder_mask, *(at_layer(self.mask, layer) for layer in range(self.n_layers))):
             Mask.parse(mask)
-        for layer in range(self.n_layers) if self.attn_scale is not None else ():
-            require_positive("attn_scale", at_layer(self.attn_scale or 0.0, layer))
+        if self.attn_scale is not None:
+            for layer in range(self.n_layers):
+                require_positive("attn_scale", at_layer(self.attn_scale, layer))
         require_range("eps", self.eps, 0, 1)
         if self.weight_count > MAX_PARAMETERS:
             raise LemmaLensError(

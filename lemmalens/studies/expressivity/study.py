@@ -22,6 +22,7 @@ from lemmalens.studies.expressivity.squashing import squashing_section
 from lemmalens.studies.expressivity.thought import Trial, on_every_word, on_random_words, thought_section
 from lemmalens.studies.jobs import Runner
 from lemmalens.studies.loading import load
+from lemmalens.studies.planned import options
 from lemmalens.tasks.automaton import transition_table
 
 PARTS = ("counting", "collapse", "squashing", "thought", "padding", "random-layers", "simulation")
@@ -104,15 +105,14 @@ def expressivity(
         for part in (part for part in PARTS if part in chosen):
             note(f"Testing: {part}")
             sections.append(makers[part]())
-    options = {"preset": preset, "seed": seed, "model": model, "automaton": automaton}
-    options |= {"tokens": ",".join(map(str, tokens or ())) or None, "only": ",".join(only) or None}
-    flags = [word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))]
+    settings = {"preset": preset, "seed": seed, "model": model, "automaton": automaton}
+    settings |= {"tokens": ",".join(map(str, tokens or ())) or None, "only": ",".join(only) or None}
     return Report(
         "Expressivity",
         "Which published limits and constructions hold on real weights?",
         sections,
-        command=shlex.join(["lemmalens", "study", "expressivity", *flags]),
-        configuration={**options, **asdict(plan)},
+        command=shlex.join(["lemmalens", "study", "expressivity", *options(**settings)]),
+        configuration={**settings, **asdict(plan)},
         seeds=seeds if "random-layers" in chosen else [seed],
         warnings=warnings,
         headline=[section.claims[0].id for section in sections],
